@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.21)
+project(ebbtide LANGUAGES CXX)
+
+option(EBBTIDE_PACKAGE "Build the preload library and the Python module" ON)
+option(EBBTIDE_TESTS "Build the core's tests, which need doctest but not Python" OFF)
+set(EBBTIDE_SANITIZE "" CACHE STRING "Sanitizers for the tests: address,undefined or thread")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+if(EBBTIDE_SANITIZE)
+  add_compile_options(
+    -fsanitize=${EBBTIDE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g)
+  add_link_options(-fsanitize=${EBBTIDE_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS
+  native/base/*.cpp native/backend/*.cpp native/pool/*.cpp native/ledger/*.cpp
+  native/residency/*.cpp)
+add_library(ebbtide_core STATIC ${core_sources})
+target_include_directories(ebbtide_core PUBLIC native)
+target_compile_options(ebbtide_core
+  PUBLIC -O2 -Wall -Wextra -ffunction-sections -fdata-sections
+  PRIVATE -fno-exceptions)
+target_link_libraries(ebbtide_core PUBLIC Threads::Threads)
+
+if(EBBTIDE_PACKAGE)
+  # The guest is loaded into any program, so it needs only libc, and nothing in it may
+  # allocate or bind a symbol lazily while it serves a fault.
+  file(GLOB guest_sources CONFIGURE_DEPENDS native/guest/*.cpp)
+  add_library(ebbtide SHARED ${guest_sources})
+  set(no_builtins malloc calloc realloc free aligned_alloc posix_memalign)
+  list(TRANSFORM no_builtins PREPEND -fno-builtin-)
+  target_compile_options(ebbtide PRIVATE
+    -fno-exceptions -ftls-model=initial-exec -U_FORTIFY_SOURCE ${no_builtins})
+  target_link_libraries(ebbtide PRIVATE ebbtide_core ${CMAKE_DL_LIBS})
+  target_link_options(ebbtide PRIVATE
+    -static-libstdc++ -static-libgcc
+    LINKER:-z,now LINKER:-z,defs LINKER:--as-needed LINKER:--exclude-libs,ALL LINKER:--gc-sections)
+
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
+  nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${binding_sources})
+  target_link_libraries(_core PRIVATE ebbtide_core)
+
+  install(TARGETS ebbtide _core LIBRARY DESTINATION ebbtide)
+endif()
+
+if(EBBTIDE_TESTS)
+  find_path(DOCTEST_INCLUDE_DIR doctest/doctest.h)
+  if(NOT DOCTEST_INCLUDE_DIR)
+    message(FATAL_ERROR "The native tests need doctest/doctest.h: install doctest-dev (Debian) "
+                        "or doctest-devel (Fedora), or set CMAKE_PREFIX_PATH to where it is.")
+  endif()
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
+  add_executable(ebbtide_tests ${test_sources})
+  target_include_directories(ebbtide_tests SYSTEM PRIVATE ${DOCTEST_INCLUDE_DIR})
+  target_compile_options(ebbtide_tests PRIVATE -g)
+  target_link_libraries(ebbtide_tests PRIVATE ebbtide_core)
+endif()
