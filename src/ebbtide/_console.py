@@ -1,0 +1,32 @@
+"""The launcher's own lines on stderr: plain text, so that logs can be searched."""
+
+import contextlib
+import os
+import sys
+from dataclasses import dataclass
+
+
+class UsageError(Exception):
+    """The job cannot start as asked. The message names the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Console:
+    quiet: bool = False
+
+    def notice(self, message: str) -> None:
+        if not self.quiet:
+            _write(message)
+
+    def warning(self, message: str) -> None:
+        _write(f"warning: {message}")
+
+    def error(self, message: str) -> None:
+        _write(f"error: {message}")
+
+
+def _write(message: str) -> None:
+    # Unbuffered and forgiving: a closed stderr must not change the job's exit status.
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            os.write(sys.stderr.fileno(), os.fsencode(f"ebbtide: {message}\n"))

@@ -1,0 +1,115 @@
+"""Runs one job from start to end, as the parent of its processes."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+
+from ebbtide._child import Child, inheritable_descriptors, release_descriptors
+from ebbtide._console import Console, UsageError
+from ebbtide._job import Job
+from ebbtide._limits import CgroupLimit
+from ebbtide._monitor import Monitor
+from ebbtide._preload import find_guest, inherited_environment, with_guest
+from ebbtide._stats_file import StatsFile
+
+EXIT_STOPPED = 74
+EXIT_NOT_EXECUTABLE = 126
+EXIT_NOT_FOUND = 127
+
+# A process that waits on a dead disk does not die even of SIGKILL.
+_KILL_PATIENCE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Settings:
+    budget: int
+    cgroup: CgroupLimit | None
+    spill_dir: Path
+    spill_limit: int | None
+    stats_file: StatsFile | None
+    torture: bool
+
+
+def launch(command: Sequence[str], settings: Settings, console: Console) -> int:
+    """Returns the job's exit status, or minus the signal that ended it."""
+    descriptors = inheritable_descriptors()
+    environment = with_guest(inherited_environment(), find_guest())
+    with _open_job(settings) as job, contextlib.ExitStack() as cleanup:
+        job.survey()
+        # Children that we have from an `exec ebbtide run`, such as the tee of a log.
+        bystanders = set(job.pids())
+        monitor = Monitor(
+            job,
+            spill_dir=settings.spill_dir,
+            cgroup=settings.cgroup,
+            environment=environment,
+            console=console,
+        )
+        try:
+            child = Child(command, environment | job.environment)
+        except OSError as error:
+            return _report_unstartable(command[0], error, console)
+        cleanup.callback(child.close)
+        release_descriptors(descriptors)
+        if settings.stats_file is not None:
+            cleanup.enter_context(settings.stats_file.kept_current(monitor.snapshot))
+        status = _supervise(job, child, monitor, bystanders)
+        monitor.conclude(status)
+        return status
+
+
+def _open_job(settings: Settings) -> Job:
+    try:
+        return Job(
+            budget=settings.budget,
+            spill_dir=settings.spill_dir,
+            spill_limit=settings.spill_limit,
+            torture=settings.torture,
+            cgroup=settings.cgroup,
+        )
+    except OSError as error:
+        raise UsageError(
+            f"cannot set up spilling in {settings.spill_dir}: {error.strerror or error}; "
+            "choose another directory with --spill-dir"
+        ) from None
+
+
+def _report_unstartable(name: str, error: OSError, console: Console) -> int:
+    if not isinstance(error, FileNotFoundError):
+        console.error(f"{name}: {error.strerror}")
+        return EXIT_NOT_EXECUTABLE
+    reason = error.strerror if "/" in name else "command not found"
+    remedy = "; to run a Python script, leave out the --" if name.endswith(".py") else ""
+    console.error(f"{name}: {reason}{remedy}")
+    return EXIT_NOT_FOUND
+
+
+def _supervise(job: Job, child: Child, monitor: Monitor, bystanders: Set[int]) -> int:
+    while not job.stopped:
+        if child.status is not None:
+            return child.status
+        pause = job.survey()
+        monitor.observe()
+        child.attend(pause)
+    _end_tree(job, child, bystanders)
+    return EXIT_STOPPED
+
+
+def _end_tree(job: Job, child: Child, bystanders: Set[int]) -> None:
+    """Repeats until nobody is left, since a process may fork just before it is killed."""
+    child.kill()
+    deadline = time.monotonic() + _KILL_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        child.reap()
+        job.survey()
+        survivors = set(job.pids()) - bystanders
+        if not survivors:
+            return
+        for pid in survivors:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)

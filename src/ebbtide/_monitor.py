@@ -1,0 +1,158 @@
+"""Tells the user how the job is doing: warnings while it runs, and a summary at its end."""
+
+import dataclasses
+import signal
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ebbtide._console import Console
+from ebbtide._job import Job, JobStats
+from ebbtide._limits import CgroupLimit
+from ebbtide._procfs import PROC, read_text
+from ebbtide._sizes import format_size
+
+_OOM_CHECK_SECONDS = 0.5
+# Long enough for the loader to finish on a slow network file system.
+_PRELOAD_PATIENCE_SECONDS = 10
+
+
+class Monitor:
+    def __init__(
+        self,
+        job: Job,
+        *,
+        spill_dir: Path,
+        cgroup: CgroupLimit | None,
+        environment: Mapping[str, str],
+        console: Console,
+    ) -> None:
+        self._job = job
+        self._spill_dir = spill_dir
+        self._cgroup = cgroup
+        self._environment = environment
+        self._console = console
+        self._started = self._oom_checked = time.monotonic()
+        self._earlier_oom_kills = self._count_oom_kills()
+        self._stats = job.stats()
+        self._exit_status: int | None = None
+        self._warned_of_room = self._warned_of_preload = self._told_of_oom = False
+
+    def snapshot(self) -> dict[str, object]:
+        """The fields of the stats file. Any thread may call it."""
+        return {
+            **dataclasses.asdict(self._stats),
+            "spill_dir": str(self._spill_dir),
+            "elapsed_seconds": round(self._elapsed(), 3),
+            "exit_status": self._exit_status,
+        }
+
+    def observe(self) -> None:
+        """To be called after each survey."""
+        self._stats = self._job.stats()
+        self._check_room()
+        if self._elapsed() > _PRELOAD_PATIENCE_SECONDS:
+            self._check_preload()
+        # A parent may wait for ever on a killed worker, so this cannot be left to the end.
+        if time.monotonic() - self._oom_checked > _OOM_CHECK_SECONDS:
+            self._check_oom_kills()
+
+    def conclude(self, status: int) -> None:
+        """`status` is the job's exit status, or minus the signal that ended it."""
+        self._stats = self._job.stats()
+        self._exit_status = status if status >= 0 else 128 - status
+        self._check_oom_kills()
+        if status == -signal.SIGKILL and not self._told_of_oom:
+            self._console.error(
+                "the program was killed by SIGKILL, which is how the kernel and job schedulers "
+                f"answer a lack of memory. {_holdings(self._stats)}"
+            )
+        if status >= 0:  # a signal may have come before the loader ran
+            self._check_preload()
+        for line in _summary(self._stats, self._spill_dir, self._elapsed()):
+            self._console.notice(line)
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def _check_room(self) -> None:
+        stats = self._stats
+        if self._warned_of_room or stats.processes == 0:
+            return
+        if stats.unpageable_bytes + stats.headroom_bytes >= stats.budget_bytes:
+            self._warned_of_room = True
+            self._console.warning(
+                f"{format_size(stats.unpageable_bytes)} cannot be paged, which leaves no room in "
+                f"the budget of {format_size(stats.budget_bytes)}; the job goes on, but may "
+                f"exceed it. Likely source: {likely_source(self._job.pids(), self._environment)}"
+            )
+
+    def _check_preload(self) -> None:
+        if self._stats.processes == 0 and not self._warned_of_preload:
+            self._warned_of_preload = True
+            self._console.warning(
+                "the preload did not take, so nothing is paged and the budget is not enforced. "
+                "The program may be static, set-uid or built for another libc; "
+                "use a build that links glibc dynamically"
+            )
+
+    def _count_oom_kills(self) -> int:
+        return 0 if self._cgroup is None else self._cgroup.oom_kills()
+
+    def _check_oom_kills(self) -> None:
+        self._oom_checked = time.monotonic()
+        if self._cgroup is None or self._told_of_oom:
+            return
+        if self._count_oom_kills() > self._earlier_oom_kills:
+            self._told_of_oom = True
+            self._console.error(
+                "out of memory: the kernel killed a process in the job's cgroup, whose limit is "
+                f"{format_size(self._cgroup.limit)}. {_holdings(self._stats)}"
+            )
+
+
+def likely_source(pids: Iterable[int], environment: Mapping[str, str]) -> str:
+    """Guesses from the mapped libraries who holds memory that never passed through malloc."""
+    libraries = {
+        line.split(maxsplit=5)[-1]
+        for pid in pids
+        for line in read_text(PROC / str(pid) / "maps").splitlines()
+        if ".so" in line
+    }
+
+    def mapped(name: str) -> bool:
+        return any(name in Path(library).name for library in libraries)
+
+    if mapped("polars"):
+        return "polars, which maps its own memory; try its streaming engine, or raise --budget"
+    if mapped("libarrow") and environment.get("ARROW_DEFAULT_MEMORY_POOL") != "system":
+        return "Arrow's own memory pool; unset ARROW_DEFAULT_MEMORY_POOL, or raise --budget"
+    if mapped("jemalloc"):
+        return "small blocks, or memory that jemalloc maps for itself; raise --budget"
+    return "Python objects and other small blocks; keep bulk data in arrays, or raise --budget"
+
+
+def _holdings(stats: JobStats) -> str:
+    return (
+        f"As last measured, the job had held up to {format_size(stats.peak_job_bytes)} against a "
+        f"budget of {format_size(stats.budget_bytes)}, and up to "
+        f"{format_size(stats.peak_unpageable_bytes)} of it could not be paged. If memory ran out, "
+        "raise the limit, or set --budget further below it"
+    )
+
+
+def _summary(stats: JobStats, spill_dir: Path, elapsed: float) -> list[str]:
+    memory = (
+        f"peak memory {format_size(stats.peak_job_bytes)}, "
+        f"{'within' if stats.budget_held else 'NOT held to'} the budget of "
+        f"{format_size(stats.budget_bytes)}; the program had up to "
+        f"{format_size(stats.peak_live_bytes)} in pageable blocks"
+    )
+    if stats.spill_written_bytes == 0:
+        return [memory, f"nothing spilled in {elapsed:.1f} s"]
+    traffic = (
+        f"spilled {format_size(stats.spill_written_bytes)} to {spill_dir} and read back "
+        f"{format_size(stats.spill_read_bytes)}; threads stalled for {stats.stall_seconds:.1f} s "
+        f"in a run of {elapsed:.1f} s"
+    )
+    return [memory, traffic]
