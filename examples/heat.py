@@ -10,10 +10,10 @@ import sys
 
 import numpy as np
 
-SIDE = 8192  # 512 MiB for each array
+SIDE = 7168  # 392 MiB for each array
 STEPS = 3
 DIFFUSIVITY = 0.2
-WAVES = 512
+WAVES = 448
 
 
 def ripples() -> np.ndarray:
