@@ -7,7 +7,7 @@
 
 namespace ebbtide::pool {
 
-// Sizes fall into bins about 3% wide, and a two-level bitmap finds the next occupied bin. A bin is
+// Sizes fall into bins under 2% wide, and a two-level bitmap finds the next occupied bin. A bin is
 // an AVL tree, so it stays logarithmic when crowded; most hold one segment, and that case is
 // inline. All-zero bytes are an empty index.
 class SizeIndex {
@@ -47,8 +47,8 @@ class SizeIndex {
   const char* check(const Segments& segments, Lane lane, std::size_t& count) const;
 
  private:
-  static constexpr unsigned kBinBits = 5;  // 32 bins to each doubling
-  static constexpr unsigned kWords = 27;   // enough for any 64-bit size
+  static constexpr unsigned kBinBits = 6;  // 64 bins to each doubling
+  static constexpr unsigned kWords = 53;   // enough for any 64-bit size
   static constexpr unsigned kBins = 64 * kWords;
 
   static constexpr std::uint64_t bit(unsigned index) { return std::uint64_t{1} << index; }

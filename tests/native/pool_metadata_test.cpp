@@ -6,6 +6,7 @@
 #include <cstdarg>
 #include <random>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "base/system.hpp"
