@@ -171,10 +171,14 @@ def test_losing_the_stats_directory_does_not_harm_the_job(tmp_path):
 
 
 def test_the_launcher_imports_nothing_heavy():
-    outcome = run([sys.executable, "-X", "importtime", *EBBTIDE[1:], "run", "--", "true"])
-    imported = {line.split("|")[-1].strip() for line in outcome.succeeded().stderr.splitlines()}
-    assert "ebbtide._launcher" in imported
-    assert not imported & {"numpy", "rich"}
+    log = run([*EBBTIDE, "run", "--", "true"], env={"PYTHONPROFILEIMPORTTIME": "1"}).succeeded()
+    parser, launcher = (
+        {line.split("|")[-1].strip() for line in part.splitlines()}
+        for part in log.stderr.split("imported package")[1:]
+    )
+    assert "ebbtide._job" in launcher
+    assert not launcher & {"numpy", "rich", "typer"}
+    assert not parser & {"numpy", "rich"}
 
 
 def test_the_environment_gains_only_what_the_guest_needs():

@@ -1,24 +1,22 @@
-"""The `ebbtide` command. It stays in memory beside the job, so it imports nothing heavy."""
+"""The `ebbtide` command. It checks the options, and then becomes the launcher."""
 
 import os
 import shutil
 import sys
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
 from ebbtide import __version__
 from ebbtide._budget import choose_budget
-from ebbtide._child import exit_like, reserve_standard_descriptors
-from ebbtide._console import Console, UsageError
-from ebbtide._launcher import Settings, launch
+from ebbtide._console import EXIT_USAGE, Console, UsageError
 from ebbtide._limits import detect_limits
+from ebbtide._preload import inherited_environment
+from ebbtide._settings import Settings
 from ebbtide._spill_dir import choose_spill_dir, choose_spill_limit
-from ebbtide._stats_file import StatsFile
-
-EXIT_USAGE = 2
+from ebbtide._stats_file import choose_stats_path
 
 _PROGRAM = "ebbtide.program"
 _PROGRAM_FORMS = "(SCRIPT | -m MODULE | -c CODE | -- COMMAND) [ARGS]..."
@@ -127,26 +125,27 @@ def run(
     Options go before the program. All that follows it is the program's own.
     """
     console = Console(quiet)
-    reserve_standard_descriptors()
     try:
         command = _command(context.meta[_PROGRAM], console)
-        limits = detect_limits()
         directory = choose_spill_dir(spill_dir, _origin(context, "spill_dir"))
         settings = Settings(
-            budget=choose_budget(budget, _origin(context, "budget"), limits, console),
-            cgroup=limits.cgroup,
-            spill_dir=directory,
+            budget=choose_budget(budget, _origin(context, "budget"), detect_limits(), console),
+            spill_dir=str(directory),
             spill_limit=choose_spill_limit(spill_limit, _origin(context, "spill_limit"), directory),
-            stats_file=None
-            if stats is None
-            else StatsFile(stats, _origin(context, "stats"), console),
+            stats_path=choose_stats_path(stats, _origin(context, "stats")),
+            quiet=quiet,
             torture=torture,
         )
-        status = launch(command, settings, console)
     except UsageError as error:
         console.error(str(error))
-        status = EXIT_USAGE
-    exit_like(status)
+        raise typer.Exit(EXIT_USAGE) from None
+    _become_launcher(settings, command)
+
+
+def _become_launcher(settings: Settings, command: list[str]) -> NoReturn:
+    """A fresh interpreter gives the job back the 10 MiB that Typer holds."""
+    launcher = [sys.executable, "-P", "-m", "ebbtide._launcher", settings.to_json()]
+    os.execve(sys.executable, launcher + command, inherited_environment())
 
 
 def _origin(context: typer.Context, name: str) -> str:

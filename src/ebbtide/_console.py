@@ -5,6 +5,8 @@ import os
 import sys
 from dataclasses import dataclass
 
+EXIT_USAGE = 2
+
 
 class UsageError(Exception):
     """The job cannot start as asked. The message names the cause and the remedy."""

@@ -1,19 +1,29 @@
-"""Runs one job from start to end, as the parent of its processes."""
+"""Runs one job from start to end, as the parent of its processes.
+
+This is a program of its own, and imports nothing heavy: its memory counts against the budget.
+"""
 
 import contextlib
 import os
 import signal
+import sys
 import time
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
 from pathlib import Path
 
-from ebbtide._child import Child, inheritable_descriptors, release_descriptors
-from ebbtide._console import Console, UsageError
+from ebbtide._child import (
+    Child,
+    exit_like,
+    inheritable_descriptors,
+    release_descriptors,
+    reserve_standard_descriptors,
+)
+from ebbtide._console import EXIT_USAGE, Console, UsageError
 from ebbtide._job import Job
-from ebbtide._limits import CgroupLimit
+from ebbtide._limits import CgroupLimit, detect_limits
 from ebbtide._monitor import Monitor
 from ebbtide._preload import find_guest, inherited_environment, with_guest
+from ebbtide._settings import Settings
 from ebbtide._stats_file import StatsFile
 
 EXIT_STOPPED = 74
@@ -24,28 +34,32 @@ EXIT_NOT_FOUND = 127
 _KILL_PATIENCE_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Settings:
-    budget: int
-    cgroup: CgroupLimit | None
-    spill_dir: Path
-    spill_limit: int | None
-    stats_file: StatsFile | None
-    torture: bool
+def main() -> None:
+    """The arguments are the settings, and then the command."""
+    settings = Settings.from_json(sys.argv[1])
+    console = Console(settings.quiet)
+    reserve_standard_descriptors()
+    try:
+        status = _launch(sys.argv[2:], settings, console)
+    except UsageError as error:
+        console.error(str(error))
+        status = EXIT_USAGE
+    exit_like(status)
 
 
-def launch(command: Sequence[str], settings: Settings, console: Console) -> int:
+def _launch(command: Sequence[str], settings: Settings, console: Console) -> int:
     """Returns the job's exit status, or minus the signal that ended it."""
     descriptors = inheritable_descriptors()
     environment = with_guest(inherited_environment(), find_guest())
-    with _open_job(settings) as job, contextlib.ExitStack() as cleanup:
+    cgroup = detect_limits().cgroup
+    with _open_job(settings, cgroup) as job, contextlib.ExitStack() as cleanup:
         job.survey()
         # Children that we have from an `exec ebbtide run`, such as the tee of a log.
         bystanders = set(job.pids())
         monitor = Monitor(
             job,
-            spill_dir=settings.spill_dir,
-            cgroup=settings.cgroup,
+            spill_dir=Path(settings.spill_dir),
+            cgroup=cgroup,
             environment=environment,
             console=console,
         )
@@ -55,21 +69,22 @@ def launch(command: Sequence[str], settings: Settings, console: Console) -> int:
             return _report_unstartable(command[0], error, console)
         cleanup.callback(child.close)
         release_descriptors(descriptors)
-        if settings.stats_file is not None:
-            cleanup.enter_context(settings.stats_file.kept_current(monitor.snapshot))
+        if settings.stats_path is not None:
+            stats_file = StatsFile(Path(settings.stats_path), console)
+            cleanup.enter_context(stats_file.kept_current(monitor.snapshot))
         status = _supervise(job, child, monitor, bystanders)
         monitor.conclude(status)
         return status
 
 
-def _open_job(settings: Settings) -> Job:
+def _open_job(settings: Settings, cgroup: CgroupLimit | None) -> Job:
     try:
         return Job(
             budget=settings.budget,
-            spill_dir=settings.spill_dir,
+            spill_dir=Path(settings.spill_dir),
             spill_limit=settings.spill_limit,
             torture=settings.torture,
-            cgroup=settings.cgroup,
+            cgroup=cgroup,
         )
     except OSError as error:
         raise UsageError(
@@ -113,3 +128,7 @@ def _end_tree(job: Job, child: Child, bystanders: Set[int]) -> None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    main()

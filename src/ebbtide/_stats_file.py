@@ -13,20 +13,45 @@ FORMAT_VERSION = 1
 _REFRESH_SECONDS = 0.5
 
 
+def choose_stats_path(request: str | None, option: str) -> str | None:
+    """Refuses a path that cannot be written. `option` is the flag or variable that gave it."""
+    if request is None:
+        return None
+    path = os.path.realpath(os.path.expanduser(request))
+    if objection := _objection(Path(path)):
+        raise UsageError(
+            f"{option}: cannot write {request}: {objection}; "
+            "name a file in a directory that exists and that you can write to"
+        )
+    return path
+
+
+def _objection(path: Path) -> str | None:
+    draft = _draft_beside(path)
+    try:
+        if path.exists():
+            if not path.is_file():
+                return "it is not a regular file"
+            path.open("a").close()
+        draft.touch(exist_ok=False)
+        draft.unlink()
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def _draft_beside(path: Path) -> Path:
+    return path.parent / f".ebbtide-stats-{os.urandom(6).hex()}"
+
+
 class StatsFile:
     """Replaced whole at each write, so a reader, or a kill, never meets half of it."""
 
-    def __init__(self, request: str, option: str, console: Console) -> None:
-        """Refuses a path that cannot be written. `option` is the flag or variable that gave it."""
-        self._path = Path(os.path.realpath(os.path.expanduser(request)))
-        self._draft = self._path.parent / f".ebbtide-stats-{os.urandom(6).hex()}"
+    def __init__(self, path: Path, console: Console) -> None:
+        self._path = path
+        self._draft = _draft_beside(path)
         self._console = console
         self._failed = False
-        if objection := self._objection():
-            raise UsageError(
-                f"{option}: cannot write {request}: {objection}; "
-                "name a file in a directory that exists and that you can write to"
-            )
 
     @contextlib.contextmanager
     def kept_current(self, snapshot: Callable[[], Mapping[str, object]]) -> Iterator[None]:
@@ -46,18 +71,6 @@ class StatsFile:
             done.set()
             thread.join()
             self._write(snapshot())
-
-    def _objection(self) -> str | None:
-        try:
-            if self._path.exists():
-                if not self._path.is_file():
-                    return "it is not a regular file"
-                self._path.open("a").close()
-            self._draft.touch(exist_ok=False)
-            self._draft.unlink()
-        except OSError as error:
-            return error.strerror
-        return None
 
     def _write(self, fields: Mapping[str, object]) -> None:
         try:
