@@ -1,0 +1,59 @@
+// What the residency engine needs from a kind of memory.
+//
+// A backend owns a reserved address range, cut into pages, and *frames*: page-sized pieces of
+// physical memory. A frame is either attached behind one page or *parked*, out of the program's
+// reach. Contents move only while a frame is parked, so nobody ever sees half a page.
+//
+// Calls in the first group are made under the residency lock. Transfers are made outside it, from
+// any thread, and return when done; the engine's movers make them asynchronous.
+// A call that fails leaves the frame where and as it was.
+#pragma once
+
+#include <cstdint>
+
+#include "base/status.hpp"
+#include "base/units.hpp"
+
+namespace ebbtide {
+
+using Frame = std::uint32_t;
+enum class Access : std::uint8_t { kRead, kWrite };
+
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  // Both are multiples of page_size(), a power of two.
+  virtual Range space() const = 0;
+  virtual std::size_t page_size() const = 0;
+
+  // A parked frame. Its memory may be found only by prepare().
+  virtual Status create_frame(Frame& frame) = 0;
+  // The frame is parked, or its page has been overwritten by attach() or vacate().
+  virtual void destroy_frame(Frame frame) = 0;
+  // Replaces in one step whatever is behind the page.
+  virtual Status attach(Frame frame, Address page, Access access) = 0;
+  virtual Status park(Frame frame, Address page) = 0;
+  virtual Status protect(Frame frame, Address page, Access access) = 0;
+  // Makes the page inaccessible, whatever was behind it.
+  virtual Status vacate(Address page) = 0;
+  // Lets the page read as zeros without a frame. False if this memory cannot.
+  virtual bool lend_zeros(Address page) = 0;
+  // Makes a read-only kernel mapping writable, so that the kernel alone looks after it.
+  virtual Status surrender(Range range) = 0;
+
+  // Readies a parked frame to be filled, with zeros if `zeroed`.
+  virtual Status prepare(Frame frame, bool zeroed) = 0;
+  // A parked frame as host memory, for direct I/O; null if the host cannot address it.
+  virtual std::byte* host_view(Frame frame) = 0;
+  virtual Status copy_in(Frame frame, std::size_t offset, const std::byte* from,
+                         std::size_t size) = 0;
+  virtual Status copy_out(Frame frame, std::size_t offset, std::byte* to, std::size_t size) = 0;
+  // Writes zeros over attached, writable memory.
+  virtual Status clear(Range range) = 0;
+};
+
+}  // namespace ebbtide
