@@ -1,0 +1,53 @@
+#include "ledger/division.hpp"
+
+#include <algorithm>
+
+namespace ebbtide {
+namespace {
+
+std::int64_t guessed_copies(const Row& row) {
+  const std::int64_t faulted = row.faulted_bytes - row.surveyed_faulted_bytes;
+  return std::min(std::max(faulted, std::int64_t{0}), row.forked_bytes.load());
+}
+
+std::int64_t total_at(const Ledger& ledger, std::int64_t level, sys::Nanoseconds now) {
+  std::int64_t total = std::min(ledger.shared_bytes(), level);
+  for (const Row& row : ledger.rows()) {
+    const std::int64_t held = row.frame_bytes;
+    const std::int64_t demand =
+        is_hungry(row, now) ? std::max(held, row.wanted_bytes.load()) : held;
+    const std::int64_t kept = std::max(row.fixed_bytes.load(), can_shrink(row, now) ? 0 : held);
+    total += std::min(demand, std::max(level, kept));
+  }
+  return total;
+}
+
+}  // namespace
+
+bool is_hungry(const Row& row, sys::Nanoseconds now) { return row.wanted_until > now; }
+
+bool can_shrink(const Row& row, sys::Nanoseconds now) {
+  return row.heartbeat != 0 && now - row.heartbeat < 2 * sys::kSecond;
+}
+
+std::int64_t pool_bytes(const Ledger& ledger) {
+  const JobSettings& settings = ledger.settings();
+  std::int64_t pool = settings.budget - settings.headroom - ledger.totals().unseen_bytes;
+  for (const Row& row : ledger.rows()) pool -= row.other_bytes + guessed_copies(row);
+  return pool;
+}
+
+std::int64_t fair_level(const Ledger& ledger, sys::Nanoseconds now) {
+  const std::int64_t pool = pool_bytes(ledger);
+  if (total_at(ledger, kNoLevel, now) <= pool) return kNoLevel;
+  const std::int64_t page = ledger.settings().page_size;
+  std::int64_t fits = 0;
+  std::int64_t too_high = pool / page + 1;
+  while (too_high - fits > 1) {
+    const std::int64_t middle = (fits + too_high) / 2;
+    (total_at(ledger, middle * page, now) <= pool ? fits : too_high) = middle;
+  }
+  return fits * page;
+}
+
+}  // namespace ebbtide

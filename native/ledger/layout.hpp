@@ -1,0 +1,93 @@
+// The job's accounts, as they lie in memory that all its processes share.
+//
+// Any process can be killed at any instruction, so there is no shared lock: every field is one
+// atomic, and updates are ordered so that a death in between overcounts and never frees too soon.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "base/sync.hpp"
+
+namespace ebbtide {
+
+using Tally = std::atomic<std::int64_t>;
+using RowIndex = std::uint32_t;
+using Slot = std::uint32_t;   // a page-sized place in the spill file
+using Share = std::uint32_t;  // a frame that processes hold in common since a fork
+
+inline void raise_to(Tally& peak, std::int64_t value) {
+  std::int64_t seen = peak.load(std::memory_order_relaxed);
+  while (seen < value && !peak.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
+  }
+}
+
+// Fixed before the first process joins.
+struct JobSettings {
+  std::int64_t budget = 0;
+  std::int64_t headroom = 0;  // kept free for code pages, the kernel and sudden growth
+  std::int64_t page_size = 2 * kMiB;
+  std::uint32_t rows = 1;
+  std::uint32_t slots = 0;
+  std::uint32_t shares = 0;
+  std::int32_t numa_node = -1;
+  bool torture = false;
+  std::array<char, 64> spill_path{};  // opens the unlinked spill file
+  std::array<char, 256> spill_directory{};
+};
+
+// How a table of counted ids is filled.
+struct IdUsage {
+  std::atomic<std::uint32_t> lowest_free;  // a hint
+  Tally ever;                              // ids from here up have never been claimed
+  Tally claimed;
+};
+
+struct JobTotals {
+  // Written by the launcher: what the job holds beyond its rows, and what the disk can take.
+  Tally unseen_bytes;
+  Tally spill_capacity;
+
+  Tally rows_ever;
+  IdUsage slots;
+  IdUsage shares;
+  Tally slots_allocated;  // the file's length
+  Tally shares_leaving;
+  Tally share_changes;
+  FutexWord bell;              // wakes every process's keeper
+  std::atomic<bool> stopping;  // a process is saying why the job must stop
+  std::atomic<bool> stopped;
+  std::atomic<bool> preloaded;  // some process has loaded the guest, even if none has joined
+
+  Tally processes;
+  Tally faults;
+  Tally stall_nanoseconds;
+  Tally spill_read_bytes;
+  Tally spill_written_bytes;
+  Tally peak_counted_bytes;
+  Tally peak_live_bytes;
+};
+
+// One process. It holds a lock on the byte of the ledger's file at its index, for as long as it
+// lives; whoever gets that lock may clear the row.
+struct alignas(64) Row {
+  std::atomic<bool> taken;
+  Tally generation;
+  Tally frame_bytes;  // private frames
+  Tally fixed_bytes;  // what it cannot give up: its pins and its floor
+  Tally other_bytes;  // what cannot be paged, less what came with a fork
+  Tally live_bytes;
+  Tally promised_bytes;  // the live bytes that are not lazy zeros
+  Tally wanted_bytes;
+  Tally wanted_until;
+  Tally heartbeat;  // its keeper's last round; without one it cannot be asked to shrink
+  // Copy-on-write shows in no cheap figure. Until the launcher's next survey, each page fault is
+  // taken for a copy of one of the base pages that a fork has shared.
+  Tally forked_bytes;
+  Tally faulted_bytes;
+  Tally surveying_faulted_bytes;
+  Tally surveyed_faulted_bytes;
+};
+
+}  // namespace ebbtide

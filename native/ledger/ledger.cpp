@@ -1,0 +1,212 @@
+#include "ledger/ledger.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include "base/text.hpp"
+
+namespace ebbtide {
+namespace {
+
+// Launcher and guest come from one build; the sizes catch most mixtures of two.
+constexpr std::uint64_t kMagic =
+    0xEBB7'1DE0'0000'0000 | sizeof(JobSettings) << 20 | sizeof(JobTotals) << 10 | sizeof(Row);
+
+Status reached(long result) { return status_of(result, Failure::kLedger); }
+
+// A lock of the open description, not of the process: a parent can take it for a child to come.
+// It goes with the last descriptor, at death or exec, and so after the memory that it stood for.
+bool set_lock(Descriptor& file, RowIndex index, short type) {
+  const flock lock{.l_type = type, .l_whence = SEEK_SET, .l_start = index, .l_len = 1, .l_pid = 0};
+  return file.call(SYS_fcntl, F_OFD_SETLK, &lock) == 0;
+}
+
+Slot slot_of(std::uint64_t copy) { return static_cast<Slot>(copy >> 32) - 1; }
+
+}  // namespace
+
+Ledger::~Ledger() {
+  if (header_ != nullptr) sys::unmap(header_, bytes_);
+}
+
+std::size_t Ledger::bytes_for(const JobSettings& settings) {
+  return sizeof(Header) + settings.rows * sizeof(Row) + settings.shares * sizeof(ShareRecord) +
+         IdTable::bytes_for(settings.slots, settings.rows) +
+         IdTable::bytes_for(settings.shares, settings.rows);
+}
+
+Status Ledger::create(const JobSettings& settings) {
+  const long created = sys::call(SYS_memfd_create, "ebbtide-ledger", MFD_CLOEXEC);
+  EBBTIDE_TRY(reached(created));
+  Text path;
+  path << "/proc/self/fd/" << static_cast<std::uint64_t>(created);
+  Descriptor source;
+  const long opened = source.open(path.c_str(), O_RDWR);
+  sys::call(SYS_close, created);
+  EBBTIDE_TRY(reached(opened));
+  EBBTIDE_TRY(reached(source.call(SYS_ftruncate, bytes_for(settings))));
+  EBBTIDE_TRY(map(source, bytes_for(settings)));
+  header_->settings = settings;
+  header_->magic = kMagic;
+  totals().spill_capacity = settings.slots * settings.page_size;
+  lay_out();
+  return {};
+}
+
+Status Ledger::open(const char* path, std::uint64_t inode) {
+  struct stat found{};
+  EBBTIDE_TRY(reached(sys::call(SYS_newfstatat, AT_FDCWD, path, &found, 0)));
+  if (found.st_ino != inode || static_cast<std::size_t>(found.st_size) < sizeof(Header)) {
+    return {Failure::kLedger, ESTALE};
+  }
+  Descriptor source;
+  EBBTIDE_TRY(reached(source.open(path, O_RDWR)));
+  EBBTIDE_TRY(map(source, found.st_size));
+  if (header_->magic != kMagic || bytes_for(settings()) != bytes_) {
+    return {Failure::kLedger, EPROTO};
+  }
+  lay_out();
+  return {};
+}
+
+void Ledger::greet(const char* path, std::uint64_t inode) {
+  struct stat found{};
+  if (sys::call(SYS_newfstatat, AT_FDCWD, path, &found, 0) < 0 || found.st_ino != inode) return;
+  const long file = sys::call(SYS_openat, AT_FDCWD, path, O_WRONLY | O_CLOEXEC);
+  if (file < 0) return;
+  const bool yes = true;
+  sys::call(SYS_pwrite64, file, &yes, 1, offsetof(Header, totals.preloaded));
+  sys::call(SYS_close, file);
+}
+
+// A mapping keeps its description open, in forks too, so the row's lock needs another.
+Status Ledger::map(Descriptor& source, std::size_t bytes) {
+  const long start =
+      sys::call(SYS_mmap, 0, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, source.number(), 0);
+  EBBTIDE_TRY(reached(start));
+  header_ = reinterpret_cast<Header*>(start);
+  bytes_ = bytes;
+  return reached(file_.reopen(source, O_RDWR));
+}
+
+void Ledger::lay_out() {
+  rows_ = reinterpret_cast<Row*>(header_ + 1);
+  share_records_ = reinterpret_cast<ShareRecord*>(rows_ + settings().rows);
+  auto* tables = reinterpret_cast<std::byte*>(share_records_ + settings().shares);
+  slots_ = IdTable(totals().slots, tables, settings().slots);
+  tables += IdTable::bytes_for(settings().slots, settings().rows);
+  shares_ = IdTable(totals().shares, tables, settings().shares);
+}
+
+Status Ledger::take_row(Descriptor& lock, RowIndex& index) {
+  for (index = 0; index < settings().rows; ++index) {
+    if (!set_lock(lock, index, F_WRLCK)) continue;
+    clear_row(index);
+    raise_to(totals().rows_ever, index + std::int64_t{1});
+    rows_[index].taken = true;
+    return {};
+  }
+  return {Failure::kLedger, EUSERS};
+}
+
+void Ledger::reap(std::optional<RowIndex> own) {
+  for (RowIndex index = 0; index < rows().size(); ++index) {
+    if (index == own || !rows_[index].taken || !set_lock(file_, index, F_WRLCK)) continue;
+    clear_row(index);
+    set_lock(file_, index, F_UNLCK);
+    ring();
+  }
+}
+
+void Ledger::clear_row(RowIndex index) {
+  Row& row = rows_[index];
+  if (!row.taken) return;
+  ++row.generation;
+  shares_.for_each_held(index, [&](Share share) { release_share(index, share); });
+  slots_.for_each_held(index, [&](Slot slot) { release_slot(index, slot); });
+  for (Tally* tally :
+       {&row.frame_bytes, &row.fixed_bytes, &row.other_bytes, &row.live_bytes, &row.promised_bytes,
+        &row.wanted_bytes, &row.wanted_until, &row.heartbeat, &row.forked_bytes, &row.faulted_bytes,
+        &row.surveying_faulted_bytes, &row.surveyed_faulted_bytes}) {
+    *tally = 0;
+  }
+  row.taken = false;
+}
+
+std::int64_t Ledger::resident_bytes() const {
+  std::int64_t total = shared_bytes();
+  for (const Row& row : rows()) total += row.frame_bytes;
+  return total;
+}
+
+std::int64_t Ledger::counted_bytes() const {
+  std::int64_t total = resident_bytes();
+  for (const Row& row : rows()) total += row.other_bytes;
+  return total;
+}
+
+std::int64_t Ledger::live_bytes() const {
+  std::int64_t total = 0;
+  for (const Row& row : rows()) total += row.live_bytes.load(std::memory_order_relaxed);
+  return total;
+}
+
+void Ledger::ring() {
+  ++totals().bell;
+  futex_wake(totals().bell, INT32_MAX, FutexScope::kJob);
+}
+
+void Ledger::begin_survey() {
+  for (Row& row : rows()) row.surveying_faulted_bytes = row.faulted_bytes.load();
+}
+
+void Ledger::end_survey(std::int64_t unseen_bytes) {
+  const std::int64_t growth = unseen_bytes - totals().unseen_bytes.exchange(unseen_bytes);
+  for (Row& row : rows()) row.surveyed_faulted_bytes = row.surveying_faulted_bytes.load();
+  if (growth > settings().page_size) ring();
+}
+
+void Ledger::release_slot(RowIndex row, Slot slot) {
+  slots_.release(row, slot, [] {});
+}
+
+void Ledger::release_share(RowIndex row, Share share) {
+  shares_.release(row, share, [&] {
+    ShareRecord& record = share_records_[share];
+    if (record.leaving.exchange(false)) --totals().shares_leaving;
+    if (const std::uint64_t copy = record.copy.exchange(0)) slots_.let_go(slot_of(copy), [] {});
+  });
+  ++totals().share_changes;
+}
+
+void Ledger::offer_copy(Share share, SavedCopy copy) {
+  slots_.retain(copy.slot);
+  std::uint64_t none = 0;
+  const std::uint64_t packed = (copy.slot + std::uint64_t{1}) << 32 | copy.checksum;
+  if (!share_records_[share].copy.compare_exchange_strong(none, packed)) {
+    slots_.let_go(copy.slot, [] {});
+  }
+}
+
+std::optional<SavedCopy> Ledger::take_copy(RowIndex row, Share share) {
+  const std::uint64_t copy = share_records_[share].copy;
+  if (copy == 0) return std::nullopt;
+  slots_.hold(row, slot_of(copy));
+  return SavedCopy{slot_of(copy), static_cast<std::uint32_t>(copy)};
+}
+
+void Ledger::mark_leaving(Share share) {
+  if (share_records_[share].leaving.exchange(true)) return;
+  ++totals().shares_leaving;
+  ++totals().share_changes;
+  ring();
+}
+
+void Ledger::bequeath(RowIndex parent, RowIndex child) {
+  slots_.for_each_held(parent, [&](Slot slot) { slots_.hold(child, slot); });
+  shares_.for_each_held(parent, [&](Share share) { shares_.hold(child, share); });
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,94 @@
+// One process's mapping of the job's accounts: rows, spill slots and frames shared by forks.
+// The launcher creates it; a device of the library creates a private one with a single row.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "base/descriptor.hpp"
+#include "base/status.hpp"
+#include "ledger/id_table.hpp"
+
+namespace ebbtide {
+
+struct SavedCopy {
+  Slot slot;
+  std::uint32_t checksum;
+};
+
+// Signal-safe. Calls that take or clear rows are made by one thread at a time.
+class Ledger {
+ public:
+  ~Ledger();
+  Status create(const JobSettings& settings);
+  // `inode` guards against a path in /proc whose process has gone and been replaced.
+  Status open(const char* path, std::uint64_t inode);
+  // Sets `preloaded`, at a fraction of the cost of open().
+  static void greet(const char* path, std::uint64_t inode);
+
+  const JobSettings& settings() const { return header_->settings; }
+  JobTotals& totals() const { return header_->totals; }
+  Row& row(RowIndex index) const { return rows_[index]; }
+  std::span<Row> rows() const { return {rows_, static_cast<std::size_t>(totals().rows_ever)}; }
+  Descriptor& file() { return file_; }
+
+  // Takes a row, which lives as long as the description behind `lock`.
+  Status take_row(Descriptor& lock, RowIndex& index);
+  // Clears the rows of dead processes. `own` is the row that file() has locked, if any.
+  void reap(std::optional<RowIndex> own);
+
+  // Frames and unpageable memory as the rows report them.
+  std::int64_t counted_bytes() const;
+  std::int64_t shared_bytes() const { return totals().shares.claimed * settings().page_size; }
+  std::int64_t resident_bytes() const;
+  std::int64_t live_bytes() const;
+  void ring();
+
+  // Bracket the launcher's measurement of the whole job, which replaces the rows' guesses.
+  void begin_survey();
+  void end_survey(std::int64_t unseen_bytes);
+
+  std::optional<Slot> claim_slot(RowIndex row) { return slots_.claim(row); }
+  void release_slot(RowIndex row, Slot slot);
+  bool slot_is_private(Slot slot) const { return slots_.holders(slot) == 1; }
+
+  std::optional<Share> claim_share(RowIndex row) { return shares_.claim(row); }
+  void release_share(RowIndex row, Share share);
+  bool share_is_private(Share share) const { return shares_.holders(share) == 1; }
+  // The first holder to write a shared frame out leaves the copy here for the others.
+  void offer_copy(Share share, SavedCopy copy);
+  bool has_copy(Share share) const { return share_records_[share].copy != 0; }
+  std::optional<SavedCopy> take_copy(RowIndex row, Share share);
+  // A shared frame's memory is freed only when every holder has dropped it: this asks them to.
+  void mark_leaving(Share share);
+  bool is_leaving(Share share) const { return share_records_[share].leaving; }
+
+  // Gives a child of a fork every slot and share of its parent.
+  void bequeath(RowIndex parent, RowIndex child);
+
+ private:
+  struct alignas(64) Header {
+    std::uint64_t magic;
+    JobSettings settings;
+    JobTotals totals;
+  };
+  struct ShareRecord {
+    std::atomic<std::uint64_t> copy;  // (slot + 1, checksum), or 0
+    std::atomic<bool> leaving;
+  };
+
+  static std::size_t bytes_for(const JobSettings& settings);
+  Status map(Descriptor& source, std::size_t bytes);
+  void lay_out();
+  void clear_row(RowIndex index);
+
+  Descriptor file_;
+  std::size_t bytes_ = 0;
+  Header* header_ = nullptr;
+  Row* rows_ = nullptr;
+  ShareRecord* share_records_ = nullptr;
+  IdTable slots_;
+  IdTable shares_;
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,282 @@
+// Bringing pages in. Faults and pins both end in bring().
+#include "residency/residency.hpp"
+
+namespace ebbtide {
+
+Status Residency::fault(Address address, std::optional<Access> access, Faulter& thread,
+                        bool& served) {
+  const Locked locked(lock_);
+  served = is_near_live_bytes(address);
+  if (!served) return {};
+  Page& page = table_.at(address);
+  if (already_allows(page, access)) {
+    // Another thread got here first, unless the same touch fails again with nothing changed.
+    const bool repeated = thread.last_address == address && thread.last_version == page.version;
+    thread = {address, page.version};
+    if (!repeated) return {};
+    served = !already_allows(page, Access::kWrite);
+    if (!served) return {};
+    access = Access::kWrite;
+  }
+  const bool readable = page.state == State::kAttached || page.state == State::kLent;
+  ++account_.ledger().totals().faults;
+  policy_.favour().begin_fault(&thread, table_.index(page), sys::now());
+  const Status status = touch(page, access.value_or(readable ? Access::kWrite : Access::kRead));
+  // An overrun's page is dead, yet must stay until the instruction has its other pages.
+  if (page.queue == Queue::kDead) file(page, Queue::kProbation);
+  policy_.favour().end_fault(&thread, sys::now());
+  return status;
+}
+
+// Vector code reads a little past its arrays. Anything further off is a wild pointer.
+bool Residency::is_near_live_bytes(Address address) {
+  constexpr std::size_t kOverrun = 4 * kKiB;
+  const auto is_live = [&](Address near) {
+    return backend_.space().contains(near) && !use(table_.at(near)).dead();
+  };
+  return is_live(address) || is_live(address - kOverrun) || is_live(address + kOverrun);
+}
+
+bool Residency::already_allows(const Page& page, std::optional<Access> access) const {
+  if (page.state == State::kForeign || page.writable) return true;
+  return access == Access::kRead && (page.state == State::kAttached || page.state == State::kLent);
+}
+
+Status Residency::pin(std::span<const PinRequest> requests, std::size_t limit) {
+  const Locked locked(lock_);
+  const auto for_each_page = [&](auto visit) {
+    for (const PinRequest& request : requests) {
+      for (Page& page : table_.under(request.range)) visit(page, request.access);
+    }
+  };
+  const std::size_t pinned_before = pinned_pages_;
+  for_each_page([&](Page& page, Access) { add_pin(page); });
+  Status status;
+  if (pinned_pages_ > pinned_before && pinned_pages_ > limit / table_.page_size()) {
+    status = {Failure::kNoRoom};
+  } else {
+    publish_pins();
+    std::size_t absent = 0;
+    for_each_page([&](Page& page, Access) {
+      ++touches_;
+      policy_.touch(page, page.has_frame() || has_contents(page), frames());
+      if (page.has_frame() && !page.busy) file(page, Queue::kPinned);
+      // The movers start on the later pages while this thread takes the first.
+      if (page.state == State::kAbsent && absent++ != 0 && has_evicted_) want(page);
+    });
+    for_each_page([&](Page& page, Access access) {
+      if (status.ok()) status = touch(page, access);
+    });
+  }
+  if (!status.ok()) {
+    for_each_page([&](Page& page, Access) { drop_pin(page); });
+    publish_pins();
+  }
+  return status;
+}
+
+void Residency::unpin(std::span<const PinRequest> requests) {
+  const Locked locked(lock_);
+  for (const PinRequest& request : requests) {
+    for (Page& page : table_.under(request.range)) drop_pin(page);
+  }
+  publish_pins();
+}
+
+Status Residency::wire(Range range) {
+  const Locked locked(lock_);
+  for (Page& page : table_.under(range)) {
+    wait_until_idle(page);
+    if (!page.wired.exchange(true)) {
+      ++wired_pages_;
+      add_pin(page);
+      publish_pins();
+    }
+    if (page.state == State::kLent && page.home.kind == Home::Kind::kFile) {
+      EBBTIDE_TRY(backend_.surrender({table_.address(page), page.home.bytes}));
+      set_state(page, State::kForeign);
+    }
+    EBBTIDE_TRY(bring(page, Access::kWrite));
+  }
+  return {};
+}
+
+void Residency::prefetch(Range range) {
+  const Locked locked(lock_);
+  for (Page& page : table_.under(range)) {
+    if (page.queue == Queue::kReady || page.queue == Queue::kLeaving) {
+      policy_.stamp_fetched(page);
+      file(page, Queue::kFetched);
+    } else if (has_contents(page) && page.home.needs_transfer()) {
+      want(page);
+    }
+  }
+}
+
+bool Residency::is_writable(Range range) {
+  return std::ranges::all_of(table_.under(range), [](const Page& page) {
+    return page.writable.load(std::memory_order_relaxed);
+  });
+}
+
+bool Residency::is_wired(Range range) {
+  return std::ranges::any_of(table_.under(range),
+                             [](const Page& page) { return page.wired.load(); });
+}
+
+Status Residency::touch(Page& page, Access access) {
+  if (page.pins == 0) {
+    ++touches_;
+    policy_.touch(page, page.has_frame() || page.busy || has_contents(page), frames());
+  }
+  if (config_.serves_faults && has_evicted_) read_ahead_of(page);
+  EBBTIDE_TRY(bring(page, access));
+  if (needs_cleaning()) wake_mover();
+  return {};
+}
+
+Status Residency::bring(Page& page, Access access) {
+  while (true) {
+    if (page.busy || forking_) {
+      const Stall stall(*this);
+      changed_.wait(lock_);
+      continue;
+    }
+    if (already_allows(page, access)) {
+      if (page.has_frame()) file_as_used(page);
+      return {};
+    }
+    if (page.state == State::kParked) {
+      EBBTIDE_TRY(attach(page, access));
+    } else if (page.state == State::kAttached) {
+      EBBTIDE_TRY(page.frozen && !thaw(page) ? copy_on_write(page) : allow_writes(page));
+    } else if (page.state == State::kLent) {
+      EBBTIDE_TRY(copy_on_write(page));
+    } else if (access == Access::kWrite || !lend_zeros(page)) {
+      const Stall stall(*this);
+      EBBTIDE_TRY(fill(page, std::nullopt));
+    }
+  }
+}
+
+// A clean page is read-only until its first write, so that it can be dropped without a transfer.
+Status Residency::attach(Page& page, Access access) {
+  const bool writable = !page.frozen && (page.dirty || access == Access::kWrite);
+  EBBTIDE_TRY(
+      backend_.attach(page.frame, table_.address(page), writable ? Access::kWrite : Access::kRead));
+  set_state(page, State::kAttached, writable);
+  if (writable) soil(page);
+  file_as_used(page);
+  return {};
+}
+
+Status Residency::allow_writes(Page& page) {
+  EBBTIDE_TRY(backend_.protect(page.frame, table_.address(page), Access::kWrite));
+  set_state(page, State::kAttached, true);
+  soil(page);
+  return {};
+}
+
+bool Residency::lend_zeros(Page& page) {
+  // Each loan can cost a page table and a mapping.
+  constexpr std::size_t kMostLoans = 512;
+  if (page.home.kind != Home::Kind::kZeros || !has_contents(page)) return false;
+  if (table_.size(Queue::kLentZeros) >= kMostLoans) {
+    Page& oldest = *table_.oldest(Queue::kLentZeros);
+    if (oldest.pins != 0 || !withdraw_loan(oldest).ok()) table_.move(oldest, Queue::kLentZeros);
+  }
+  if (!backend_.lend_zeros(table_.address(page))) return false;
+  set_state(page, State::kLent);
+  table_.move(page, Queue::kLentZeros);
+  return true;
+}
+
+// Takes an absent page to parked, in the given frame or in one that it obtains.
+Status Residency::fill(Page& page, std::optional<Frame> frame) {
+  Status status;
+  {
+    const Busy busy(*this, page);
+    if (!frame) EBBTIDE_TRY(obtain_frame(frame.emplace()));
+    if (!has_contents(page)) tiers_.release(page.home);
+    const Home home = page.home;
+    const Unlocked unlocked(lock_);
+    status = tiers_.load(*frame, home);
+  }
+  if (!status.ok()) {
+    keep_idle(*frame);
+    return status;
+  }
+  page.frame = *frame;
+  // Garbage too must read the same twice, so it is saved like any write.
+  page.dirty = page.home.kind == Home::Kind::kNone;
+  set_state(page, State::kParked);
+  policy_.stamp_fetched(page);
+  file(page, Queue::kFetched);
+  return {};
+}
+
+// Gives a lent or frozen page a frame of its own. It stays readable throughout.
+Status Residency::copy_on_write(Page& page) {
+  const Stall stall(*this);
+  const Address address = table_.address(page);
+  Home source = page.home;
+  if (page.frozen) {
+    source = {Home::Kind::kCaller, 0, 0, static_cast<std::uint32_t>(table_.page_size()), address};
+  }
+  const Queue queue = page.queue;
+  Frame frame = 0;
+  Status status;
+  {
+    const Busy busy(*this, page);
+    status = obtain_frame(frame);
+    if (status.ok()) {
+      {
+        const Unlocked unlocked(lock_);
+        status = tiers_.load(frame, source);
+      }
+      if (status.ok()) status = backend_.attach(frame, address, Access::kWrite);
+      if (!status.ok()) keep_idle(frame);
+    }
+  }
+  if (!status.ok()) {
+    table_.move(page, queue);
+    return status;
+  }
+  if (page.frozen) drop_frozen_frame(page);
+  page.frame = frame;
+  set_state(page, State::kAttached, true);
+  soil(page);
+  file_as_used(page);
+  return {};
+}
+
+void Residency::read_ahead_of(const Page& page) {
+  const int depth = policy_.read_ahead(page, frames());
+  const int step = depth < 0 ? -1 : 1;
+  PageIndex index = table_.index(page);
+  for (int ahead = 0; ahead != depth; ahead += step) {
+    if (step > 0 && ahead != 0 && occupancy_.use(index).ends_block) return;
+    index += step;
+    if (index >= occupancy_.pages_ever()) return;
+    Page& next = table_[index];
+    if (next.state != State::kAbsent || next.busy || next.queue == Queue::kWanted ||
+        !next.home.needs_transfer() || !has_contents(next)) {
+      continue;
+    }
+    if (table_.size(Queue::kFetched) + table_.size(Queue::kWanted) > frames() / 4) {
+      constexpr std::size_t kPatience = 48;
+      Page* oldest = table_.oldest(Queue::kFetched);
+      if (oldest == nullptr || oldest->dirty || !policy_.is_stale(*oldest, kPatience)) return;
+      if (!evict(*oldest).ok()) return;
+    }
+    want(next);
+  }
+}
+
+void Residency::want(Page& page) {
+  if (page.state != State::kAbsent || page.busy || page.queue == Queue::kWanted) return;
+  table_.move(page, Queue::kWanted);
+  wake_mover();
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,130 @@
+// Taking frames from live pages: park, save if dirty, and leave the frame ready.
+#include "residency/residency.hpp"
+
+namespace ebbtide {
+
+Page* Residency::choose_victim(bool desperate) {
+  // Two for each eviction: the watched part grows, yet costs nothing while everything fits.
+  for (int count = 0; count < 2; ++count) {
+    Page* page = policy_.next_to_watch(frames());
+    if (page == nullptr || !park(*page).ok()) break;
+    policy_.stamp(*page);
+    file(*page, Queue::kWatched);
+  }
+  return policy_.victim(frames(), desperate);
+}
+
+Status Residency::park(Page& page) {
+  if (page.state == State::kParked) return {};
+  EBBTIDE_TRY(backend_.park(page.frame, table_.address(page)));
+  set_state(page, State::kParked);
+  return {};
+}
+
+// For a page with a frame, neither busy nor pinned. Releases the lock if the page is dirty.
+Status Residency::evict(Page& page) {
+  if (page.frozen) return evict_frozen(page);
+  if (page.queue == Queue::kHot) policy_.stamp(page);
+  EBBTIDE_TRY(park(page));
+  const PageUse seen = use(page);
+  if (seen.dead() && !page.home.is_borrowed()) {
+    tiers_.release(page.home);
+    keep_idle(take_frame(page));
+    return {};
+  }
+  has_evicted_ = true;
+  if (page.dirty) {
+    ++saving_;
+    const Status saved = save(page);
+    --saving_;
+    if (!saved.ok()) {
+      file(page, Queue::kWatched);
+      return saved;
+    }
+  }
+  page.home.life = seen.life;
+  if (!has_contents(page) && page.pins == 0) {  // it died on its way out
+    tiers_.release(page.home);
+    keep_idle(take_frame(page));
+    return {};
+  }
+  file(page, Queue::kReady);
+  return {};
+}
+
+// Frees no memory until the other holders follow, which they are asked to do.
+Status Residency::evict_frozen(Page& page) {
+  Ledger& ledger = account_.ledger();
+  EBBTIDE_TRY(park(page));
+  const PageUse seen = use(page);
+  if (seen.dead()) {
+    tiers_.release(page.home);
+  } else {
+    has_evicted_ = true;
+    if (page.dirty) {
+      if (const std::optional<SavedCopy> copy = ledger.take_copy(account_.index(), page.share)) {
+        page.home = {Home::Kind::kDisk, 0, copy->checksum, 0, copy->slot};
+      } else {
+        const Status saved = save(page);
+        file(page, Queue::kFrozen);
+        EBBTIDE_TRY(saved);
+        ledger.offer_copy(page.share, {static_cast<Slot>(page.home.place), page.home.checksum});
+      }
+    }
+    page.home.life = seen.life;
+    ledger.mark_leaving(page.share);
+  }
+  drop_frozen_frame(page);
+  static_cast<void>(take_frame(page));
+  return {};
+}
+
+// Writes a parked page home, with the lock released. The caller files it again.
+Status Residency::save(Page& page) {
+  const Busy busy(*this, page);
+  Status status;
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    Home home = page.home;
+    status = home.kind == Home::Kind::kCaller ? Status{} : tiers_.reserve(home);
+    if (status.ok()) {
+      const Unlocked unlocked(lock_);
+      status = tiers_.save(page.frame, home, page.frozen);
+    }
+    if (status.ok()) {
+      page.home = home;
+      page.dirty = false;
+      return {};
+    }
+    if (home.kind != Home::Kind::kCaller) tiers_.release(home);
+    account_.ledger().reap(account_.index());
+    if (!reclaim_slot()) break;
+  }
+  return status;
+}
+
+// A clean page in memory can do without its copy on a full disk.
+bool Residency::reclaim_slot() {
+  for (const Queue queue :
+       {Queue::kPinned, Queue::kHot, Queue::kWatched, Queue::kProbation, Queue::kFetched}) {
+    for (Page* page = table_.oldest(queue); page != nullptr; page = table_.newer(*page)) {
+      const Home& home = page->home;
+      if (home.kind == Home::Kind::kCache ||
+          (home.kind == Home::Kind::kDisk && account_.ledger().slot_is_private(home.place))) {
+        soil(*page);
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+// Takes a page of lent zeros back to absent.
+Status Residency::withdraw_loan(Page& page) {
+  EBBTIDE_TRY(backend_.vacate(table_.address(page)));
+  set_state(page, State::kAbsent);
+  table_.move(page, Queue::kNone);
+  page.home.life = use(page).life;  // whoever owns it now may have read those zeros
+  return {};
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,117 @@
+// Where frames come from, cheapest first: idle ones, dead pages', new ones, evicted pages'.
+#include "residency/residency.hpp"
+
+namespace ebbtide {
+
+// For a busy page. May release the lock.
+Status Residency::obtain_frame(Frame& frame) {
+  constexpr int kAttempts = 3;
+  int failures = 0;
+  Status failure;
+  ++seeking_;
+  while (failures < kAttempts) {
+    const bool below_floor = frames() - table_.size(Queue::kPinned) < config_.floor;
+    std::optional<Frame> found = take_spare_frame();
+    if (!found && create_frame(frame, false).ok()) found = frame;
+    if (!found && below_floor && create_frame(frame, true).ok()) found = frame;
+    if (!found) found = take_ready_frame();
+    if (found) {
+      --seeking_;
+      frame = *found;
+      return {};
+    }
+    wake_mover();
+    const bool frames_in_motion = busy_pages_ > seeking_;
+    Page* victim = saving_ < seeking_ ? choose_victim(!frames_in_motion) : nullptr;
+    if (victim != nullptr) {
+      if (const Status evicted = evict(*victim); !evicted.ok()) {
+        failure = evicted;
+        ++failures;
+      }
+    } else if (frames_in_motion) {
+      changed_.wait(lock_);
+    } else {
+      failure = create_frame(frame, true);  // all is pinned, and the caller's limit allowed that
+      break;
+    }
+  }
+  --seeking_;
+  return failure;
+}
+
+std::optional<Frame> Residency::take_spare_frame() {
+  collect_deaths();
+  while (idle_count_ == 0) {
+    Page* page = table_.oldest(Queue::kDead);
+    if (page == nullptr) return std::nullopt;
+    if (use(*page).dead() && park(*page).ok() && use(*page).dead()) {
+      tiers_.release(page->home);
+      return take_frame(*page);
+    } else {
+      page->hot = true;
+      policy_.stamp(*page);
+      file(*page, hot_queue(*page));
+    }
+  }
+  return idle_[--idle_count_];
+}
+
+std::optional<Frame> Residency::take_ready_frame() {
+  Page* page = table_.oldest(Queue::kReady);
+  if (page == nullptr) return std::nullopt;
+  return take_frame(*page);
+}
+
+std::optional<Frame> Residency::frame_without_waiting() {
+  if (const std::optional<Frame> spare = take_spare_frame()) return spare;
+  if (Frame frame = 0; create_frame(frame, false).ok()) return frame;
+  return table_.size(Queue::kReady) > seeking_ ? take_ready_frame() : std::nullopt;
+}
+
+std::int64_t Residency::leeway() const {
+  const std::int64_t allowed = account_.leeway();
+  if (config_.ceiling == SIZE_MAX) return allowed;
+  return std::min(allowed, static_cast<std::int64_t>(config_.ceiling + pinned_pages_ - frames()));
+}
+
+// A forced frame may overdraw the budget, and may release the lock to wait for room.
+Status Residency::create_frame(Frame& frame, bool forced) {
+  if (forced) {
+    account_.take();
+    wait_for_room();
+    raise_to(account_.ledger().totals().peak_counted_bytes, account_.ledger().counted_bytes());
+  } else if (leeway() <= 0 || !account_.try_take()) {
+    account_.hunger();
+    return {Failure::kNoRoom};
+  }
+  const Status status = backend_.create_frame(frame);
+  if (!status.ok()) account_.give_back();
+  return status;
+}
+
+void Residency::destroy_frame(Frame frame) {
+  backend_.destroy_frame(frame);
+  account_.give_back();
+}
+
+// From a parked page.
+Frame Residency::take_frame(Page& page) {
+  table_.move(page, Queue::kNone);
+  set_state(page, State::kAbsent);
+  page.dirty = false;
+  return page.frame;
+}
+
+// Bounded: going over the budget is reported, while waiting for ever would be a hang.
+void Residency::wait_for_room() {
+  const sys::Nanoseconds deadline = sys::now() + 2 * sys::kSecond;
+  while (account_.room() < 0 && sys::now() < deadline) {
+    account_.ledger().reap(account_.index());
+    if (!account_.others_will_shrink()) return;
+    account_.ledger().ring();
+    const Unlocked unlocked(lock_);
+    sys::sleep(sys::kMillisecond);
+  }
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,140 @@
+// The engine's bookkeeping: states, queues, pins and deaths.
+#include "residency/residency.hpp"
+
+namespace ebbtide {
+
+Status Residency::open(const ResidencyConfig& config) {
+  config_ = config;
+  const Range space = backend_.space();
+  const std::size_t page_size = backend_.page_size();
+  if (!table_.open(space, page_size) || !occupancy_.open(space, page_size) ||
+      !idle_.grow(space.size / page_size)) {
+    return {Failure::kMapping, ENOMEM};
+  }
+  EBBTIDE_TRY(tiers_.open(config.host_cache));
+  EBBTIDE_TRY(account_.open());
+  publish_pins();
+  return {};
+}
+
+ResidencyStats Residency::stats() {
+  const Locked locked(lock_);
+  collect_deaths();
+  const std::size_t page = table_.page_size();
+  return {.frame_bytes = (frames() + table_.size(Queue::kFrozen)) * page,
+          .spare_bytes = spare_frames() * page,
+          .pinned_bytes = pinned_pages_ * page,
+          .cached_bytes = tiers_.cached_bytes(),
+          .touches = touches_};
+}
+
+const char* Residency::check() {
+  const Locked locked(lock_);
+  while (busy_pages_ != 0) changed_.wait(lock_);
+  std::size_t owned = idle_count_, pinned = 0, queued = 0;
+  for (const Page& page : table_.first(occupancy_.pages_ever())) {
+    const bool queue_has_frames = page.queue != Queue::kNone && page.queue <= Queue::kFrozen;
+    if (page.has_frame() != queue_has_frames) return "a page is in the wrong kind of queue";
+    if (page.frozen != (page.queue == Queue::kFrozen)) return "a frozen page is astray";
+    if (page.has_frame() && !page.frozen && (page.pins != 0) != (page.queue == Queue::kPinned)) {
+      return "a pinned page can be evicted, or a loose one cannot";
+    }
+    if (page.writable && (!page.dirty || page.frozen)) return "a write would go unnoticed";
+    if (page.queue == Queue::kReady && page.dirty) return "a dirty page is ready to be dropped";
+    if (page.has_frame() && !page.dirty && page.home.kind == Home::Kind::kNone) {
+      return "a clean page has no home";
+    }
+    owned += page.has_frame() && !page.frozen ? 1 : 0;
+    pinned += page.pins != 0 ? 1 : 0;
+    queued += page.queue != Queue::kNone ? 1 : 0;
+  }
+  for (int queue = 1; queue < static_cast<int>(Queue::kCount); ++queue) {
+    for (Page* page = table_.oldest(static_cast<Queue>(queue)); page; page = table_.newer(*page)) {
+      if (page->queue != static_cast<Queue>(queue) || queued-- == 0) return "a queue is tangled";
+    }
+  }
+  if (queued != 0) return "a queue has lost a page";
+  if (owned != frames()) return "the account does not match the frames";
+  return pinned == pinned_pages_ ? nullptr : "the pins do not add up";
+}
+
+bool Residency::has_contents(const Page& page) const {
+  return page.home.is_borrowed() ||
+         (page.home.kind != Home::Kind::kNone && page.home.life == use(page).life);
+}
+
+std::size_t Residency::spare_frames() const { return idle_count_ + table_.size(Queue::kDead); }
+
+// Puts a page that has a frame in `queue`, unless it is frozen or pinned.
+void Residency::file(Page& page, Queue queue) {
+  if (page.frozen) {
+    if (page.queue != Queue::kFrozen) table_.move(page, Queue::kFrozen);
+  } else {
+    table_.move(page, page.pins != 0 ? Queue::kPinned : queue);
+  }
+}
+
+void Residency::file_as_used(Page& page) {
+  if (use(page).dead()) {
+    file(page, Queue::kDead);
+  } else {
+    file(page, page.hot ? hot_queue(page) : Queue::kProbation);
+  }
+}
+
+Queue Residency::hot_queue(const Page& page) const {
+  const bool next_touch_is_seen = !config_.serves_faults || page.state == State::kParked;
+  return next_touch_is_seen ? Queue::kWatched : Queue::kHot;
+}
+
+void Residency::set_state(Page& page, State state, bool writable) {
+  page.state = state;
+  page.writable.store(writable, std::memory_order_relaxed);
+  ++page.version;
+}
+
+// The frame now is the only copy. Its slot is given up at once, which keeps the file small.
+void Residency::soil(Page& page) {
+  page.dirty = true;
+  if (page.home.kind != Home::Kind::kCaller) tiers_.release(page.home);
+}
+
+void Residency::wait_until_idle(Page& page) {
+  while (page.busy) changed_.wait(lock_);
+}
+
+// A fork waits for the busy pages; work that would make more waits here for the fork.
+void Residency::wait_at_fork() {
+  while (forking_) changed_.wait(lock_);
+}
+
+void Residency::collect_deaths() {
+  occupancy_.collect_deaths([&](PageIndex index) {
+    Page& page = table_[index];
+    if (page.busy || page.pins != 0 || page.home.is_borrowed()) return;
+    if (page.state == State::kAbsent) {
+      if (has_contents(page)) return;
+      tiers_.release(page.home);
+      table_.move(page, Queue::kNone);
+    } else if (page.frozen) {
+      if (use(page).dead() && park(page).ok() && use(page).dead()) static_cast<void>(empty(page));
+    } else if (page.has_frame() && use(page).dead()) {
+      soil(page);
+      file(page, Queue::kDead);
+    }
+  });
+}
+
+void Residency::add_pin(Page& page) {
+  if (page.pins++ == 0) ++pinned_pages_;
+}
+
+void Residency::drop_pin(Page& page) {
+  if (--page.pins != 0) return;
+  --pinned_pages_;
+  if (page.queue == Queue::kPinned) file_as_used(page);
+}
+
+void Residency::publish_pins() { account_.set_fixed(pinned_pages_ + config_.floor); }
+
+}  // namespace ebbtide

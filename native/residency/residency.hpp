@@ -1,0 +1,258 @@
+// The residency engine: which pages have frames, within the budget.
+//
+// Locks, outermost first: the owner's pool lock, the residency lock, the tiers' bounce lock.
+// The residency lock is never held across a transfer or a touch of the program's memory: a page is
+// marked busy instead. No call here takes the pool lock or uses malloc, so all are safe in a signal
+// handler, provided that every caller in a process that has such a handler blocks signals.
+//
+// A failed call loses no contents. Ranges lie within the backend's space.
+#pragma once
+
+#include <span>
+
+#include "residency/policy.hpp"
+#include "residency/tiers.hpp"
+
+namespace ebbtide {
+
+struct ResidencyConfig {
+  // Whether the program touches pages without pinning them. Then pages are parked to see their
+  // touches, and written behind so that a fault finds a frame ready.
+  bool serves_faults = false;
+  // Frames outside all pins that the process gets even if the budget has none left.
+  std::size_t floor = 0;
+  // A cap on those frames, below the budget's.
+  std::size_t ceiling = SIZE_MAX;
+  Range host_cache;
+};
+
+struct PinRequest {
+  Range range;
+  Access access;
+};
+
+// One for each thread that faults; zero at first.
+struct Faulter {
+  Address last_address;
+  std::uint32_t last_version;
+};
+
+struct ResidencyStats {
+  std::size_t frame_bytes;  // all physical memory held
+  std::size_t spare_bytes;  // the part of it that holds nothing live
+  std::size_t pinned_bytes;
+  std::size_t cached_bytes;
+  std::uint64_t touches;
+};
+
+class Residency {
+ public:
+  Residency(Backend& backend, Ledger& ledger)
+      : backend_(backend), account_(ledger), tiers_(backend, account_) {}
+  Status open(const ResidencyConfig& config);
+
+  Occupancy& occupancy() { return occupancy_; }
+  Row& row() const { return account_.row(); }
+  Descriptor& spill_file() { return tiers_.store().file(); }
+  ResidencyStats stats();
+  // Null if the page table, its queues and the account agree; else what is wrong.
+  const char* check();
+
+  // Bringing pages in (access.cpp).
+
+  // `access` is what the processor reported, if it can. Clears `served` if the fault is the
+  // program's own.
+  Status fault(Address address, std::optional<Access> access, Faulter& thread, bool& served);
+  // All or nothing. Fails with kNoRoom, evicting nothing, if more than `limit` bytes would then
+  // be pinned.
+  Status pin(std::span<const PinRequest> requests, std::size_t limit = SIZE_MAX);
+  void unpin(std::span<const PinRequest> requests);
+  // Pins for writing until the pages die, after which the owner calls discard().
+  Status wire(Range range);
+  // Starts reading the range in. Never waits.
+  void prefetch(Range range);
+  // Without the lock. The first is only a hint, unless the range is pinned.
+  bool is_writable(Range range);
+  bool is_wired(Range range);
+  bool has_wires() const { return wired_pages_.load(std::memory_order_relaxed) != 0; }
+
+  // Changing what pages hold (contents.cpp). Unless said otherwise, ranges start on a page and
+  // have their pages to themselves.
+
+  // Any range. Whole pages become zeros that cost nothing until written.
+  Status zero(Range range);
+  // Forgets the contents and gives up the frames, homes and wires.
+  Status discard(Range range);
+  // The kernel has just mapped a file over the discarded range, read-only.
+  void adopt_mapping(Range range);
+  // The range's home is the caller's memory, from now until it is discarded.
+  Status adopt(Range range, std::byte* home);
+  // Any range. Copies dirty pages to their callers' memory.
+  Status write_back(Range range);
+  // Any range. Evicts the pages that are not pinned, and waits for that.
+  Status offload(Range range);
+  // Any range. How much of it can be used without a transfer.
+  std::size_t resident_bytes(Range range);
+  // Whether the page at this address is still the kernel's mapping of a file.
+  bool shows_file(Address address);
+
+  // Keeping within the budget (upkeep.cpp).
+
+  // A mover's body: reads ahead, writes behind and sheds frames until stop_movers().
+  void run_mover();
+  void stop_movers();
+  bool needs_movers() const { return needs_movers_.load(std::memory_order_relaxed); }
+  // Gives up what this process holds beyond its part. With `patient`, also waits a while for the
+  // other processes to do so.
+  Status rebalance(bool patient);
+  // Returns up to `bytes` of frames that hold nothing live to the system, and says how much.
+  std::size_t release_spare(std::size_t bytes);
+  void reap();
+
+  // Forking (fork.cpp). The lock is held from the first call to the end of either of the others.
+
+  // `copy_bytes` of the budget are set aside for what the child will copy. If this fails the child
+  // must not go on; the parent can.
+  Status before_fork(std::int64_t copy_bytes);
+  void after_fork_in_parent();
+  void after_fork_in_child();
+
+ private:
+  class Busy;
+  class Stall;
+
+  // residency.cpp
+  PageUse use(const Page& page) const { return occupancy_.use(table_.index(page)); }
+  bool has_contents(const Page& page) const;
+  std::size_t frames() const { return account_.frames(); }
+  std::size_t spare_frames() const;
+  void file(Page& page, Queue queue);
+  void file_as_used(Page& page);
+  Queue hot_queue(const Page& page) const;
+  void set_state(Page& page, State state, bool writable = false);
+  void soil(Page& page);
+  void wait_until_idle(Page& page);
+  void wait_at_fork();
+  void collect_deaths();
+  void add_pin(Page& page);
+  void drop_pin(Page& page);
+  void publish_pins();
+
+  // access.cpp
+  bool is_near_live_bytes(Address address);
+  bool already_allows(const Page& page, std::optional<Access> access) const;
+  Status touch(Page& page, Access access);
+  Status bring(Page& page, Access access);
+  Status attach(Page& page, Access access);
+  Status allow_writes(Page& page);
+  bool lend_zeros(Page& page);
+  Status fill(Page& page, std::optional<Frame> frame);
+  Status copy_on_write(Page& page);
+  void read_ahead_of(const Page& page);
+  void want(Page& page);
+
+  // frames.cpp
+  Status obtain_frame(Frame& frame);
+  std::optional<Frame> take_spare_frame();
+  std::optional<Frame> take_ready_frame();
+  std::optional<Frame> frame_without_waiting();
+  std::int64_t leeway() const;
+  Status create_frame(Frame& frame, bool forced);
+  void destroy_frame(Frame frame);
+  Frame take_frame(Page& page);
+  void keep_idle(Frame frame) { idle_[idle_count_++] = frame; }
+  void wait_for_room();
+
+  // eviction.cpp
+  Page* choose_victim(bool desperate);
+  Status park(Page& page);
+  Status evict(Page& page);
+  Status evict_frozen(Page& page);
+  Status save(Page& page);
+  bool reclaim_slot();
+  Status withdraw_loan(Page& page);
+
+  // contents.cpp
+  Status empty(Page& page);
+
+  // upkeep.cpp
+  void wake_mover();
+  bool needs_cleaning() const;
+  Status shed(bool& progress);
+  Status settle_shares();
+  bool move_something();
+
+  // fork.cpp
+  Status freeze(Page& page);
+  bool thaw(Page& page);
+  void drop_frozen_frame(Page& page);
+
+  Backend& backend_;
+  Account account_;
+  Tiers tiers_;
+  ResidencyConfig config_;
+  Occupancy occupancy_;
+  PageTable table_;
+  Policy policy_{table_, occupancy_};
+
+  Mutex lock_;
+  Condition changed_;  // a page is no longer busy, or a fork has ended
+  Condition work_;     // for the movers
+
+  MappedArray<Frame> idle_;  // parked frames that belong to no page
+  std::size_t idle_count_ = 0;
+  std::size_t busy_pages_ = 0;
+  std::size_t saving_ = 0;   // busy pages whose frames will be ready
+  std::size_t seeking_ = 0;  // busy pages that still need a frame
+  std::size_t pinned_pages_ = 0;
+  std::atomic<std::size_t> wired_pages_{0};
+  std::uint64_t touches_ = 0;
+  std::int64_t share_changes_seen_ = 0;
+  std::size_t stalled_threads_ = 0;
+  sys::Nanoseconds stalled_since_ = 0;
+  sys::Nanoseconds movers_rest_until_ = 0;
+  std::atomic<bool> needs_movers_{false};
+  bool has_evicted_ = false;
+  bool forking_ = false;
+  bool stopping_ = false;
+};
+
+// Claims a page for a scope in which the lock may be released.
+class Residency::Busy {
+ public:
+  Busy(Residency& engine, Page& page) : engine_(engine), page_(page) {
+    engine.table_.move(page, Queue::kNone);
+    page.busy = true;
+    ++engine.busy_pages_;
+  }
+  Busy(const Busy&) = delete;
+  Busy& operator=(const Busy&) = delete;
+  ~Busy() {
+    page_.busy = false;
+    --engine_.busy_pages_;
+    engine_.changed_.notify_all();
+  }
+
+ private:
+  Residency& engine_;
+  Page& page_;
+};
+
+// Counts the time in which at least one of the program's threads waits on paging.
+class Residency::Stall {
+ public:
+  explicit Stall(Residency& engine) : engine_(engine) {
+    if (engine.stalled_threads_++ == 0) engine.stalled_since_ = sys::now();
+  }
+  Stall(const Stall&) = delete;
+  Stall& operator=(const Stall&) = delete;
+  ~Stall() {
+    if (--engine_.stalled_threads_ != 0 || !engine_.has_evicted_) return;
+    engine_.account_.ledger().totals().stall_nanoseconds += sys::now() - engine_.stalled_since_;
+  }
+
+ private:
+  Residency& engine_;
+};
+
+}  // namespace ebbtide
