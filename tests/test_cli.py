@@ -219,7 +219,7 @@ def test_a_static_program_runs_with_a_warning(tmp_path):
     source.write_text("int main(void) { return 3; }")
     require("cc", "-static", source, "-o", program)
     outcome = run_ebbtide("--", program)
-    assert (outcome.status, outcome.stats["processes"]) == (3, 0)
+    assert (outcome.status, outcome.stats["preloaded"]) == (3, False)
     assert outcome.stderr.count("the preload did not take") == 1
 
 

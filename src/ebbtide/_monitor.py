@@ -77,7 +77,7 @@ class Monitor:
 
     def _check_room(self) -> None:
         stats = self._stats
-        if self._warned_of_room or stats.processes == 0:
+        if self._warned_of_room or not stats.preloaded:
             return
         if stats.unpageable_bytes + stats.headroom_bytes >= stats.budget_bytes:
             self._warned_of_room = True
@@ -88,7 +88,7 @@ class Monitor:
             )
 
     def _check_preload(self) -> None:
-        if self._stats.processes == 0 and not self._warned_of_preload:
+        if not self._stats.preloaded and not self._warned_of_preload:
             self._warned_of_preload = True
             self._console.warning(
                 "the preload did not take, so nothing is paged and the budget is not enforced. "

@@ -1,0 +1,67 @@
+// The launcher's side of the ledger.
+#include "ledger/ledger.hpp"
+
+#include <cstring>
+#include <string_view>
+
+#include "bindings/bindings.hpp"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ebbtide::bindings {
+namespace {
+
+template <std::size_t kSize>
+void copy_text(const nb::bytes& text, std::array<char, kSize>& to) {
+  std::string_view(text.c_str(), text.size()).copy(to.data(), kSize - 1);
+}
+
+template <Tally JobTotals::* kField>
+std::int64_t total(const Ledger& ledger) {
+  return ledger.totals().*kField;
+}
+
+}  // namespace
+
+void bind_ledger(nb::module_& module) {
+  nb::class_<Ledger>(module, "Ledger")
+      .def(
+          "__init__",
+          [](Ledger* self, std::int64_t budget, std::int64_t headroom, std::int64_t page_size,
+             std::uint32_t rows, std::uint32_t slots, std::uint32_t shares, int numa_node,
+             bool torture, const nb::bytes& spill_path, const nb::bytes& spill_directory) {
+            JobSettings settings{budget, headroom, page_size, rows,
+                                 slots,  shares,   numa_node, torture};
+            copy_text(spill_path, settings.spill_path);
+            copy_text(spill_directory, settings.spill_directory);
+            const Status status = (new (self) Ledger)->create(settings);
+            if (status.ok()) return;
+            self->~Ledger();
+            errno = status.error;
+            PyErr_SetFromErrno(PyExc_OSError);
+            throw nb::python_error();
+          },
+          nb::kw_only(), "budget"_a, "headroom"_a, "page_size"_a, "rows"_a, "slots"_a, "shares"_a,
+          "numa_node"_a, "torture"_a, "spill_path"_a, "spill_directory"_a)
+      .def("fileno", [](Ledger& self) { return self.file().number(); })
+      .def("reap", [](Ledger& self) { self.reap(std::nullopt); })
+      .def("begin_survey", &Ledger::begin_survey)
+      .def("end_survey", &Ledger::end_survey, "unseen_bytes"_a)
+      .def("set_spill_capacity",
+           [](Ledger& self, std::int64_t bytes) { self.totals().spill_capacity = bytes; })
+      .def_prop_ro("counted_bytes", &Ledger::counted_bytes)
+      .def_prop_ro("resident_bytes", &Ledger::resident_bytes)
+      .def_prop_ro("stopped", [](const Ledger& self) { return self.totals().stopped.load(); })
+      .def_prop_ro("preloaded", [](const Ledger& self) { return self.totals().preloaded.load(); })
+      .def_prop_ro("slots_ever", [](const Ledger& self) { return self.totals().slots.ever.load(); })
+      .def_prop_ro("processes", total<&JobTotals::processes>)
+      .def_prop_ro("faults", total<&JobTotals::faults>)
+      .def_prop_ro("stall_nanoseconds", total<&JobTotals::stall_nanoseconds>)
+      .def_prop_ro("spill_read_bytes", total<&JobTotals::spill_read_bytes>)
+      .def_prop_ro("spill_written_bytes", total<&JobTotals::spill_written_bytes>)
+      .def_prop_ro("peak_counted_bytes", total<&JobTotals::peak_counted_bytes>)
+      .def_prop_ro("peak_live_bytes", total<&JobTotals::peak_live_bytes>);
+}
+
+}  // namespace ebbtide::bindings

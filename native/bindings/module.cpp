@@ -1,0 +1,3 @@
+#include "bindings/bindings.hpp"
+
+NB_MODULE(_core, module) { ebbtide::bindings::bind_ledger(module); }

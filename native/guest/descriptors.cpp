@@ -1,0 +1,83 @@
+#include "guest/descriptors.hpp"
+
+#include <sys/syscall.h>
+
+#include <algorithm>
+
+#include "guest/guest.hpp"
+#include "guest/signals.hpp"
+
+namespace ebbtide::guest {
+namespace {
+
+std::array<Descriptor*, 3> ours() {
+  return {&guest().ledger.file(), &guest().residency.spill_file(), &guest().keeper.gauge()};
+}
+
+Descriptor* ours_at(int number) {
+  if (!has_joined() || number < 0) return nullptr;
+  for (Descriptor* descriptor : ours()) {
+    if (descriptor->number() == number) return descriptor;
+  }
+  return nullptr;
+}
+
+// False, with errno set, if the number cannot be given up.
+bool make_way(int source, int target) {
+  if (ours_at(source) != nullptr) {
+    errno = EBADF;
+    return false;
+  }
+  Descriptor* descriptor = ours_at(target);
+  // The child of a vfork has its own descriptors but our memory, and is about to exec.
+  if (descriptor == nullptr || is_vfork_child()) return true;
+  const SignalsBlocked blocked;
+  if (const long moved = descriptor->step_aside(); moved < 0) {
+    errno = static_cast<int>(-moved);
+    return false;
+  }
+  sys::call(SYS_close, target);
+  return true;
+}
+
+}  // namespace
+
+HOOK(int, close, (int number)) {
+  if (ours_at(number) == nullptr) return NEXT(close)(number);
+  errno = EBADF;
+  return -1;
+}
+
+HOOK(int, close_range, (unsigned first, unsigned last, int flags)) {
+  const auto close_all = [&](unsigned low, unsigned high) {
+    return static_cast<int>(sys::gate(SYS_close_range, long{low}, long{high}, long{flags}));
+  };
+  if (!has_joined() || first > last) return close_all(first, last);
+  std::array<int, 3> kept{};
+  std::ranges::transform(ours(), kept.begin(), &Descriptor::number);
+  std::ranges::sort(kept);
+  for (const unsigned number : kept) {
+    if (number < first || number > last || number == UINT32_MAX) continue;
+    if (number > first && close_all(first, number - 1) != 0) return -1;
+    first = number + 1;
+  }
+  return first <= last ? close_all(first, last) : 0;
+}
+
+HOOK(void, closefrom, (int first)) {
+  if (!has_joined()) return NEXT(closefrom)(first);
+  int last_kept = first - 1;
+  for (const Descriptor* descriptor : ours()) last_kept = std::max(last_kept, descriptor->number());
+  for (int number = first; number <= last_kept; ++number) hook_close(number);
+  NEXT(closefrom)(last_kept + 1);
+}
+
+HOOK(int, dup2, (int source, int target)) {
+  return make_way(source, target) ? NEXT(dup2)(source, target) : -1;
+}
+
+HOOK(int, dup3, (int source, int target, int flags)) {
+  return make_way(source, target) ? NEXT(dup3)(source, target, flags) : -1;
+}
+
+}  // namespace ebbtide::guest

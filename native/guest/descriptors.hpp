@@ -1,0 +1,14 @@
+// To the program, the guest's descriptors are not there: closing one fails, closing a range skips
+// them, and one whose number the program wants moves aside.
+#pragma once
+
+#include "guest/hook.hpp"
+
+namespace ebbtide::guest {
+
+EXPORT(int, close, (int))
+EXPORT(int, close_range, (unsigned, unsigned, int))
+EXPORT(int, dup2, (int, int))
+EXPORT(int, dup3, (int, int, int))
+
+}  // namespace ebbtide::guest

@@ -1,0 +1,114 @@
+#include "guest/fork.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "guest/guest.hpp"
+#include "guest/hook.hpp"
+#include "guest/report.hpp"
+#include "guest/signals.hpp"
+
+extern "C" {
+void lock_streams() __asm__("_IO_list_lock");
+void unlock_streams() __asm__("_IO_list_unlock");
+void reset_streams_lock() __asm__("_IO_list_resetlock");
+}
+
+namespace ebbtide::guest {
+namespace {
+
+constinit Mutex joining;
+std::uint32_t generation = 0;
+// Both belong to the holder of `joining`.
+constinit std::optional<SignalsBlocked> blocked;
+Status prepared;
+
+void prepare() {
+  // fork() takes this after us, and its holder may be waiting for a thread that faults.
+  lock_streams();
+  joining.lock();
+  if (!has_joined()) return;
+  Guest& self = guest();
+  self.mappings.lock().lock();
+  self.heap->lock().lock();
+  blocked.emplace();
+  require_attended();
+  // A Python child soon copies part of its parent's objects, just by counting references.
+  const Row& row = self.residency.row();
+  const std::int64_t unpageable = std::max(row.other_bytes.load(), row.forked_bytes.load());
+  prepared = self.residency.before_fork(std::min<std::int64_t>(unpageable / 8, 32 * kMiB));
+}
+
+void unlock_all() {
+  if (has_joined()) {
+    guest().heap->lock().unlock();
+    guest().mappings.lock().unlock();
+    blocked.reset();
+  }
+  joining.unlock();
+}
+
+void resume_parent() {
+  if (has_joined()) guest().residency.after_fork_in_parent();
+  unlock_all();
+  unlock_streams();
+}
+
+void resume_child() {
+  ++generation;
+  own_signals_in_child();
+  if (has_joined()) {
+    require(prepared);
+    Guest& self = guest();
+    self.is_attended[0] = true;
+    self.residency.after_fork_in_child();
+    self.heap->start_child();
+    self.keeper.reset_in_child();
+    ++self.ledger.totals().processes;
+  }
+  unlock_all();
+  reset_streams_lock();
+}
+
+using Handler = void (*)();
+void register_innermost();
+
+}  // namespace
+
+// Other libraries' handlers may touch managed memory, so ours must lock last and unlock first.
+// That is the place of whoever registers first, and libraries start before we do.
+HOOK(int, __register_atfork, (Handler before, Handler in_parent, Handler in_child, void* library)) {
+  register_innermost();
+  return NEXT(__register_atfork)(before, in_parent, in_child, library);
+}
+
+namespace {
+
+void register_innermost() {
+  static std::atomic<bool> registered;
+  if (!registered.exchange(true)) {
+    NEXT(__register_atfork)(prepare, resume_parent, resume_child, nullptr);
+  }
+}
+
+}  // namespace
+
+void install_fork_handlers() {
+  // Starting a thread allocates, so that must follow the next allocator's own handler.
+  void* volatile block = std::malloc(1);
+  std::free(block);
+  hook___register_atfork(
+      nullptr, nullptr,
+      [] {
+        if (has_joined()) guest().keeper.restart_in_child();
+      },
+      nullptr);
+}
+
+Mutex& joining_lock() { return joining; }
+
+std::uint32_t fork_generation() { return generation; }
+
+}  // namespace ebbtide::guest

@@ -1,0 +1,148 @@
+#include "guest/guest.hpp"
+
+#include <gnu/libc-version.h>
+#include <link.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <new>
+
+#include "guest/exec.hpp"
+#include "guest/fork.hpp"
+#include "guest/hook.hpp"
+#include "guest/report.hpp"
+#include "guest/signals.hpp"
+
+namespace ebbtide::guest {
+
+std::atomic<Address> arena_start{0};
+std::atomic<std::size_t> arena_size{0};
+std::atomic<std::size_t> smallest_managed{SIZE_MAX};
+
+namespace {
+
+alignas(Guest) std::byte storage[sizeof(Guest)];
+std::array<char, 128> reference;
+std::array<Range, 2> libc_code;
+
+// The reference is "INODE:SMALLEST_MANAGED:PATH".
+struct Reference {
+  std::uint64_t inode;
+  std::size_t smallest_managed;
+  const char* path;
+};
+
+std::optional<Reference> parse_reference() {
+  char* end = nullptr;
+  const std::uint64_t inode = std::strtoull(reference.data(), &end, 10);
+  if (*end != ':') return std::nullopt;
+  const std::size_t smallest = std::strtoull(end + 1, &end, 10);
+  if (*end != ':') return std::nullopt;
+  return Reference{inode, smallest, end + 1};
+}
+
+void find_libc_code() {
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, std::size_t, void*) {
+        for (const auto& segment : std::span(library->dlpi_phdr, library->dlpi_phnum)) {
+          if (segment.p_type != PT_LOAD || (segment.p_flags & PF_X) == 0) continue;
+          const Range code{library->dlpi_addr + segment.p_vaddr, segment.p_memsz};
+          if (code.contains(reinterpret_cast<Address>(&gnu_get_libc_version))) libc_code[0] = code;
+          if (library->dlpi_addr == getauxval(AT_BASE) && library->dlpi_addr != 0) {
+            libc_code[1] = code;
+          }
+        }
+        return 0;
+      },
+      nullptr);
+}
+
+Status open_backend(Guest& self) {
+  const JobSettings& settings = self.settings();
+  const auto page = static_cast<std::size_t>(settings.page_size);
+  const auto budget = static_cast<std::size_t>(settings.budget);
+  // Holes cost nothing, and zeros can be far larger than budget and disk together.
+  constexpr std::size_t kMostPages = std::size_t{1} << 22;
+  std::size_t space = std::max(4 * (budget + settings.slots * page), 512 * kGiB);
+  space = std::bit_floor(std::min({space, kMostPages * page, 8 * kTiB}));
+  while (true) {
+    const Status status = self.backend.open({.page_size = page,
+                                             .space_bytes = space,
+                                             .max_frames = (2 * budget + kGiB) / page,
+                                             .numa_node = settings.numa_node,
+                                             .may_go_unreserved = true});
+    space /= 2;  // the kernel may have fewer address bits
+    if (status.ok() || space < std::max(2 * budget, 16 * kGiB)) return status;
+  }
+}
+
+Status open(Guest& self, const Reference& job) {
+  EBBTIDE_TRY(self.ledger.open(job.path, job.inode));
+  EBBTIDE_TRY(open_backend(self));
+  if (!self.is_attended.grow(1)) return {Failure::kMapping, ENOMEM};
+  self.is_attended[0] = true;
+  sys::call(SYS_madvise, self.is_attended.data(), 1, MADV_WIPEONFORK);
+  constexpr std::size_t kTortureFrames = 256;
+  EBBTIDE_TRY(self.residency.open({.serves_faults = true,
+                                   .floor = kFloorFrames,
+                                   .ceiling = self.settings().torture ? kTortureFrames : SIZE_MAX,
+                                   .host_cache = {}}));
+  self.heap.emplace(self);
+  EBBTIDE_TRY(self.keeper.open());
+  ++self.ledger.totals().processes;
+  arena_start = self.backend.space().start;
+  arena_size = self.backend.space().size;
+  return {};
+}
+
+__attribute__((constructor)) void arrive() {
+  sys::gate = reinterpret_cast<sys::Gate>(look_up(RTLD_NEXT, "syscall"));
+  resolve_hooks();
+  const char* value = std::getenv(kJobVariable);
+  if (value == nullptr) return;
+  std::string_view(value).copy(reference.data(), reference.size() - 1);
+  const std::optional<Reference> job = parse_reference();
+  if (!job) {
+    reference[0] = '\0';
+    return;
+  }
+  Ledger::greet(job->path, job->inode);
+  find_libc_code();
+  remember_preload();
+  install_fault_handler();
+  install_fork_handlers();
+  smallest_managed = job->smallest_managed;
+}
+
+}  // namespace
+
+Guest& guest() { return *std::launder(reinterpret_cast<Guest*>(storage)); }
+
+Guest* join() {
+  if (has_joined()) return &guest();
+  const SignalsBlocked blocked;
+  const Locked locked(joining_lock());
+  const std::optional<Reference> job = parse_reference();
+  if (!has_joined() && smallest_managed != SIZE_MAX && job) {
+    Guest* self = new (storage) Guest;
+    if (const Status status = open(*self, *job); !status.ok()) {
+      smallest_managed = SIZE_MAX;
+      self->~Guest();
+      report_unmanaged_process(status);
+    }
+  }
+  return has_joined() ? &guest() : nullptr;
+}
+
+const char* job_reference() { return reference[0] != '\0' ? reference.data() : nullptr; }
+
+bool is_libc(const void* code) {
+  return libc_code[0].contains(address_of(code)) || libc_code[1].contains(address_of(code));
+}
+
+EngineCall::EngineCall() { require_attended(); }
+
+}  // namespace ebbtide::guest

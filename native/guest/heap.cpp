@@ -1,0 +1,177 @@
+#include "guest/heap.hpp"
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "guest/guest.hpp"
+#include "guest/report.hpp"
+#include "ledger/division.hpp"
+
+namespace ebbtide::guest {
+namespace {
+
+// A page at each end stays empty, for reads that run over.
+PoolConfig config_for(Address low, Address high, std::size_t page) {
+  PoolConfig config;
+  config.space = Range::between(low + page, high - page);
+  return config;
+}
+
+std::int64_t signed_size(std::size_t size) { return static_cast<std::int64_t>(size); }
+
+}  // namespace
+
+Heap::Heap(Guest& guest)
+    : guest_(guest),
+      large_start_(guest.backend.space().start + guest.backend.space().size / 4),
+      small_(config_for(guest.backend.space().start, large_start_, guest.page_size())),
+      large_(config_for(large_start_, guest.backend.space().end(), guest.page_size())) {}
+
+void* Heap::allocate(std::size_t size, std::size_t alignment, Kind kind) {
+  if (size > arena().size || (kind == Kind::kPromised && !admit(size))) return nullptr;
+  Request request{};
+  request.size = size;
+  request.alignment = alignment;
+  request.tag = static_cast<std::uint32_t>(kind);
+  std::optional<Block> block;
+  bool needs_keeper = false;
+  {
+    const Locked locked(lock_);
+    block = (size < guest_.page_size() ? small_ : large_).allocate(request);
+    if (!block) return nullptr;
+    add(block->range, kind);
+    needs_keeper = live_ > signed_size(2 * guest_.page_size());
+  }
+  if (needs_keeper) guest_.keeper.start();
+  return bytes_at(block->range.start);
+}
+
+void* Heap::allocate_zeros(std::size_t size) {
+  void* block = allocate(size, 1, Kind::kLazy);
+  if (block == nullptr) return nullptr;
+  const Range range{address_of(block), size};
+  if (size < guest_.page_size() && guest_.residency.is_writable(range)) {
+    std::memset(block, 0, size);
+  } else {
+    require(EngineCall()->zero(range));
+  }
+  return block;
+}
+
+void Heap::free(void* block) {
+  const Address start = address_of(block);
+  {
+    const Locked locked(lock_);
+    if (const std::optional<Block> freed = pool_at(start).free(start)) {
+      remove(freed->range, static_cast<Kind>(freed->tag));
+      return;
+    }
+  }
+  abort_on_bad_pointer("free");
+}
+
+std::size_t Heap::size_of(void* block) {
+  const Address start = address_of(block);
+  {
+    const Locked locked(lock_);
+    if (const std::optional<Block> found = pool_at(start).find(start)) return found->range.size;
+  }
+  abort_on_bad_pointer("realloc");
+}
+
+bool Heap::resize_in_place(void* block, std::size_t size) {
+  const Address start = address_of(block);
+  const std::size_t old_size = size_of(block);
+  if (size > old_size && (size > arena().size || !admit(size - old_size))) return false;
+  if (start < large_start_ && size >= guest_.page_size()) return false;
+  const Locked locked(lock_);
+  const std::optional<Block> resized = pool_at(start).resize(start, size);
+  if (!resized) return false;
+  const auto kind = static_cast<Kind>(resized->tag);
+  const Address old_end = start + old_size;
+  if (resized->range.end() > old_end) add(Range::between(old_end, resized->range.end()), kind);
+  if (resized->range.end() < old_end) remove(Range::between(resized->range.end(), old_end), kind);
+  return true;
+}
+
+// Refusing now gives a MemoryError; running out of disk later can only stop the job.
+bool Heap::admit(std::size_t size) {
+  const Row& row = guest_.residency.row();
+  const auto fits = [&] {
+    return row.promised_bytes.load(std::memory_order_relaxed) + signed_size(size) <=
+           allowance_.load(std::memory_order_relaxed);
+  };
+  if (fits()) return true;
+  EngineCall()->reap();
+  refresh_allowance();
+  if (fits()) return true;
+  std::int64_t promised = 0;
+  for (const Row& each : guest_.ledger.rows()) promised += each.promised_bytes;
+  report_refused_allocation(size, promised, memory_room());
+  return false;
+}
+
+// Pages in transit have a frame and a slot at once, and the floor's worth is kept for them.
+std::int64_t Heap::memory_room() const {
+  const std::int64_t floor = signed_size(kFloorFrames * guest_.page_size());
+  return std::max(pool_bytes(guest_.ledger) - floor, floor / 2);
+}
+
+void Heap::refresh_allowance() {
+  std::int64_t allowance = memory_room() + guest_.ledger.totals().spill_capacity;
+  for (const Row& row : guest_.ledger.rows()) {
+    if (&row != &guest_.residency.row()) allowance -= row.promised_bytes;
+  }
+  allowance_.store(allowance, std::memory_order_relaxed);
+}
+
+void Heap::start_child() { live_ = promised_ = peak_ = 0; }
+
+void Heap::add(Range range, Kind kind) {
+  guest_.residency.occupancy().occupy(range);
+  live_ += signed_size(range.size);
+  if (kind == Kind::kPromised) promised_ += signed_size(range.size);
+  allocations_.store(allocations() + 1, std::memory_order_relaxed);
+  publish();
+  if (live_ > peak_) {
+    peak_ = live_;
+    raise_to(guest_.ledger.totals().peak_live_bytes, guest_.ledger.live_bytes());
+  }
+}
+
+void Heap::remove(Range range, Kind kind) {
+  guest_.residency.occupancy().release(range);
+  live_ -= signed_size(range.size);
+  if (kind == Kind::kPromised) promised_ -= signed_size(range.size);
+  publish();
+  if (guest_.residency.has_wires() && guest_.residency.is_wired(range)) unwire(range);
+}
+
+void Heap::publish() {
+  Row& row = guest_.residency.row();
+  row.live_bytes.store(std::max(live_, std::int64_t{0}), std::memory_order_relaxed);
+  row.promised_bytes.store(std::max(promised_, std::int64_t{0}), std::memory_order_relaxed);
+}
+
+// Under the pool lock, so that no page comes back to life meanwhile.
+void Heap::unwire(Range freed) {
+  const EngineCall engine;
+  const std::size_t size = guest_.page_size();
+  for (Address start = round_down(freed.start, size); start < freed.end(); start += size) {
+    const Range page{start, size};
+    if (!engine->is_wired(page)) continue;
+    if (engine->occupancy().use((start - arena().start) / size).dead()) {
+      require(engine->discard(page));
+    } else if (const Range part = freed.overlap(page).inner(sys::page_size()); !part.empty()) {
+      // The page stays wired for a neighbour. Undo what the program did to this part of it.
+      require(status_of(sys::call(SYS_mmap, part.start, part.size, PROT_READ | PROT_WRITE,
+                                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
+                        Failure::kMapping));
+    }
+  }
+}
+
+}  // namespace ebbtide::guest

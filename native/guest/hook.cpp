@@ -1,0 +1,86 @@
+#include "guest/hook.hpp"
+
+#include <dlfcn.h>
+
+#include <cerrno>
+#include <cstring>
+#include <span>
+#include <string_view>
+
+#include "guest/registration.hpp"
+
+// The linker defines these around the section.
+extern "C" __attribute__((visibility("hidden"))) ebbtide::guest::Hook first_hook[] __asm__(
+    "__start_ebbtide_hooks");
+extern "C" __attribute__((visibility("hidden"))) ebbtide::guest::Hook last_hook[] __asm__(
+    "__stop_ebbtide_hooks");
+
+namespace ebbtide::guest {
+namespace {
+
+using LookUp = void* (*)(void*, const char*);
+
+std::span<Hook> hooks() { return {first_hook, last_hook}; }
+
+LookUp libc_dlsym() {
+  static std::atomic<void*> found;
+  for (const char* version : {"GLIBC_2.34", "GLIBC_2.2.5", "GLIBC_2.17"}) {
+    if (found.load(std::memory_order_relaxed) != nullptr) break;
+    found = dlvsym(RTLD_NEXT, "dlsym", version);
+  }
+  return reinterpret_cast<LookUp>(found.load(std::memory_order_relaxed));
+}
+
+long missing_from_this_libc() {
+  errno = ENOSYS;
+  return -1;
+}
+
+// ctypes.CDLL("libc.so.6") and the like ask one library for a function, and would pass us by.
+__attribute__((noinline)) void* look_up_in_library(void* handle, const char* name) {
+  void* function = look_up(handle, name);
+  if (function == nullptr) return nullptr;
+  for (Hook& hook : hooks()) {
+    if (hook.resolved.load(std::memory_order_relaxed) == function &&
+        std::strcmp(hook.name, name) == 0) {
+      return look_up(RTLD_DEFAULT, name);
+    }
+  }
+  return redirect_registration(name, function);
+}
+
+}  // namespace
+
+__attribute__((noinline)) void* look_up(void* handle, const char* name) {
+  void* function = libc_dlsym()(handle, name);
+  __asm__ volatile("");  // no tail call: RTLD_NEXT must start from this library
+  return function;
+}
+
+void* Hook::resolve() {
+  const int saved_errno = errno;
+  // Before glibc 2.36, dlsym finds the oldest version, whose condition variables are another type.
+  void* function = std::string_view(name).starts_with("pthread_cond_")
+                       ? dlvsym(RTLD_NEXT, name, "GLIBC_2.3.2")
+                       : nullptr;
+  if (function == nullptr) function = look_up(RTLD_NEXT, name);
+  if (function == nullptr) function = reinterpret_cast<void*>(&missing_from_this_libc);
+  resolved = function;
+  errno = saved_errno;
+  return function;
+}
+
+void resolve_hooks() {
+  for (Hook& hook : hooks()) hook.next();
+  dlerror();
+}
+
+// The two pseudo-handles depend on who calls, so this must end in a jump, not a call.
+EXPORT(void*, dlsym, (void* handle, const char* name))
+void* hook_dlsym(void* handle, const char* name) {
+  const LookUp find =
+      handle == RTLD_NEXT || handle == RTLD_DEFAULT ? libc_dlsym() : &look_up_in_library;
+  return find(handle, name);
+}
+
+}  // namespace ebbtide::guest

@@ -1,0 +1,124 @@
+// The read and write families.
+#include "guest/io.hpp"
+
+#include <fcntl.h>
+#include <sys/syscall.h>
+
+#include "guest/pins.hpp"
+#include "guest/transfer.hpp"
+
+namespace ebbtide::guest {
+namespace {
+
+// To preadv2 and pwritev2, -1 means the file's own position.
+off_t advanced(off_t offset, std::size_t done) {
+  return offset < 0 ? offset : offset + static_cast<off_t>(done);
+}
+
+template <class Call>
+ssize_t vectored(int descriptor, Direction direction, const iovec* buffers, long count,
+                 const Call& call, Cutting cutting = Cutting::kByDescriptor) {
+  if (!involves_managed(buffers_of(buffers, count))) return call(buffers, count, 0);
+  return transfer_vector({descriptor, direction, buffers_of(buffers, count), cutting},
+                         [&](std::span<const iovec> window, std::size_t done) {
+                           return call(window.data(), window.size(), done);
+                         });
+}
+
+}  // namespace
+
+#define HOOK_PLAIN(name, Buffer, direction)                                               \
+  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size)) {                      \
+    return transfer_buffer(                                                               \
+        descriptor, direction, start, size,                                               \
+        [&](void* at, size_t part, size_t) { return NEXT(name)(descriptor, at, part); }); \
+  }
+HOOK_PLAIN(read, void*, Direction::kIn)
+HOOK_PLAIN(write, const void*, Direction::kOut)
+
+#define HOOK_POSITIONAL(name, Buffer, direction)                                              \
+  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size, off_t offset)) {            \
+    return transfer_buffer(descriptor, direction, start, size,                                \
+                           [&](void* at, size_t part, size_t done) {                          \
+                             return NEXT(name)(descriptor, at, part, advanced(offset, done)); \
+                           });                                                                \
+  }
+HOOK_POSITIONAL(pread, void*, Direction::kIn)
+HOOK_POSITIONAL(pread64, void*, Direction::kIn)
+HOOK_POSITIONAL(pwrite, const void*, Direction::kOut)
+HOOK_POSITIONAL(pwrite64, const void*, Direction::kOut)
+
+HOOK(ssize_t, __read_chk, (int descriptor, void* start, size_t size, size_t capacity)) {
+  return hook_read(descriptor, start, checked(size, capacity));
+}
+HOOK(ssize_t, __pread_chk, (int descriptor, void* start, size_t size, off_t at, size_t capacity)) {
+  return hook_pread(descriptor, start, checked(size, capacity), at);
+}
+HOOK(ssize_t, __pread64_chk,
+     (int descriptor, void* start, size_t size, off_t at, size_t capacity)) {
+  return hook_pread64(descriptor, start, checked(size, capacity), at);
+}
+
+// `parameters` and `arguments` continue the lists after the count.
+#define COMMA_LIST(...) __VA_OPT__(, ) __VA_ARGS__
+#define HOOK_VECTORED(name, direction, parameters, arguments)                                    \
+  HOOK(ssize_t, name, (int descriptor, const iovec* buffers, int count COMMA_LIST parameters)) { \
+    return vectored(descriptor, direction, buffers, count,                                       \
+                    [&](const iovec* window, int parts, [[maybe_unused]] size_t done) {          \
+                      return NEXT(name)(descriptor, window, parts COMMA_LIST arguments);         \
+                    });                                                                          \
+  }
+HOOK_VECTORED(readv, Direction::kIn, (), ())
+HOOK_VECTORED(writev, Direction::kOut, (), ())
+HOOK_VECTORED(preadv, Direction::kIn, (off_t at), (advanced(at, done)))
+HOOK_VECTORED(preadv64, Direction::kIn, (off_t at), (advanced(at, done)))
+HOOK_VECTORED(pwritev, Direction::kOut, (off_t at), (advanced(at, done)))
+HOOK_VECTORED(pwritev64, Direction::kOut, (off_t at), (advanced(at, done)))
+HOOK_VECTORED(preadv2, Direction::kIn, (off_t at, int flags), (advanced(at, done), flags))
+HOOK_VECTORED(preadv64v2, Direction::kIn, (off_t at, int flags), (advanced(at, done), flags))
+HOOK_VECTORED(pwritev2, Direction::kOut, (off_t at, int flags), (advanced(at, done), flags))
+HOOK_VECTORED(pwritev64v2, Direction::kOut, (off_t at, int flags), (advanced(at, done), flags))
+
+// A pipe keeps the very pages that it is given, so it is given copies.
+HOOK(ssize_t, vmsplice, (int descriptor, const iovec* buffers, size_t count, unsigned flags)) {
+  const bool reads = (sys::call(SYS_fcntl, descriptor, F_GETFL) & O_ACCMODE) == O_RDONLY;
+  return vectored(
+      descriptor, reads ? Direction::kIn : Direction::kOut, buffers, static_cast<long>(count),
+      [&](const iovec* window, size_t parts, size_t) {
+        return NEXT(vmsplice)(descriptor, window, parts, flags);
+      },
+      reads ? Cutting::kStream : Cutting::kLent);
+}
+
+HOOK(ssize_t, getrandom, (void* start, size_t size, unsigned flags)) {
+  return transfer_buffer(
+      -1, Direction::kIn, start, size,
+      [&](void* at, size_t part, size_t) { return NEXT(getrandom)(at, part, flags); },
+      Cutting::kFile);
+}
+
+HOOK(void, arc4random_buf, (void* start, size_t size)) {
+  const auto fill = [](void* at, size_t part, size_t) {
+    NEXT(arc4random_buf)(at, part);
+    return static_cast<ssize_t>(part);
+  };
+  transfer_buffer(-1, Direction::kIn, start, size, fill, Cutting::kFile);
+}
+
+// Only our side: the other process's managed memory gives EFAULT where it is paged out.
+#define HOOK_BETWEEN_PROCESSES(name, direction)                                            \
+  HOOK(ssize_t, name,                                                                      \
+       (pid_t other, const iovec* ours, long count, const iovec* theirs, long their_count, \
+        long flags)) {                                                                     \
+    const Pins list(theirs, their_count * sizeof(iovec));                                  \
+    return vectored(                                                                       \
+        -1, direction, ours, count,                                                        \
+        [&](const iovec* window, long parts, size_t) {                                     \
+          return NEXT(name)(other, window, parts, theirs, their_count, flags);             \
+        },                                                                                 \
+        Cutting::kMessage);                                                                \
+  }
+HOOK_BETWEEN_PROCESSES(process_vm_readv, Direction::kIn)
+HOOK_BETWEEN_PROCESSES(process_vm_writev, Direction::kOut)
+
+}  // namespace ebbtide::guest

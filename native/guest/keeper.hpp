@@ -1,0 +1,67 @@
+// Keeps the process within its part of the budget: measures what cannot be paged, sheds frames
+// when that grows or another process needs them, and returns frames that have long been idle.
+#pragma once
+
+#include <optional>
+
+#include "base/descriptor.hpp"
+#include "base/status.hpp"
+
+namespace ebbtide::guest {
+
+struct Guest;
+
+class Keeper {
+ public:
+  explicit Keeper(Guest& guest) : guest_(guest) {}
+  Status open();
+
+  // Starts the keeper's thread, once. A process that holds little goes without.
+  void start() {
+    if (!started_.load(std::memory_order_relaxed)) start_thread_once();
+  }
+  // Measures now, and if the budget is overdrawn, holds the caller until that is mended.
+  void check();
+
+  // The parts of a fork: while the child is alone with the locks, and once it may start threads.
+  void reset_in_child();
+  void restart_in_child();
+
+  Descriptor& gauge() { return gauge_; }
+
+ private:
+  void start_thread_once();
+  [[noreturn]] void run();
+  std::optional<std::int64_t> anonymous_bytes();
+  bool measure();
+  void rebalance(bool patient);
+  void start_movers();
+  void release_idle_frames(sys::Nanoseconds now);
+  sys::Nanoseconds pause() const;
+  std::int64_t room() const;
+
+  Guest& guest_;
+  Descriptor gauge_;  // /proc/self/statm
+  std::atomic<bool> started_{false};
+  bool parent_had_started_ = false;
+  int movers_ = 0;
+  std::int64_t inherited_ = 0;
+
+  std::uint64_t activity_ = 0;
+  sys::Nanoseconds quiet_since_ = 0;
+  sys::Nanoseconds period_since_ = 0;
+  std::size_t least_spare_ = 0;
+};
+
+// For each request that goes to another allocator. Unpageable memory can grow faster than the
+// keeper's thread gets to run, so the thread that asks for it measures too, now and then.
+extern thread_local constinit std::size_t unmeasured_bytes;
+void check_unmanaged();
+inline void note_unmanaged(std::size_t size) {
+  unmeasured_bytes += size;
+  if (unmeasured_bytes >= 4 * kMiB) [[unlikely]] {
+    check_unmanaged();
+  }
+}
+
+}  // namespace ebbtide::guest

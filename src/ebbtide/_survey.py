@@ -1,0 +1,77 @@
+"""Measures a whole process tree from outside, as the kernel would charge it."""
+
+import os
+from dataclasses import dataclass
+
+from ebbtide._procfs import PROC, read_counters, read_text
+from ebbtide._sizes import KIB, MIB
+
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
+# Below this, counting shared memory once for each process errs by too little to matter.
+_NOTABLE_SHARED_BYTES = 4 * MIB
+
+
+@dataclass(frozen=True)
+class _Process:
+    parent: int
+    alive: bool
+    forked: bool
+
+
+class ProcessTree:
+    """This process's descendants. It must be their subreaper, or orphans leave the tree."""
+
+    def __init__(self) -> None:
+        self._root = os.getpid()
+        self._strangers: set[int] = set()
+        self._members: dict[int, _Process] = {}
+
+    def pids(self) -> list[int]:
+        """The living descendants at the last refresh."""
+        return [pid for pid, process in self._members.items() if process.alive]
+
+    def refresh(self) -> None:
+        listed = {int(name) for name in os.listdir(PROC) if name.isdigit()} - {self._root}
+        self._strangers &= listed
+        found = {pid: known for pid in listed - self._strangers if (known := _describe(pid))}
+        self._members = {}
+        for pid in found:
+            ancestor = pid
+            for _ in found:  # bounded, since a reused number can make a loop
+                if ancestor in found:
+                    ancestor = found[ancestor].parent
+            if ancestor == self._root:
+                self._members[pid] = found[pid]
+            elif ancestor == 0 or ancestor in self._strangers:
+                self._strangers.add(pid)
+
+    def unreclaimable_bytes(self) -> int:
+        """Anonymous and shared memory and page tables, with this process's own."""
+        statuses = {pid: _status(pid) for pid in (self._root, *self.pids())}
+        shared = sum(status.get("RssShmem", 0) for status in statuses.values()) * KIB
+        overlapping = shared > _NOTABLE_SHARED_BYTES or any(
+            process.alive and process.forked for process in self._members.values()
+        )
+        total = 0
+        for pid, status in statuses.items():
+            resident = status.get("RssAnon", 0) + status.get("RssShmem", 0)
+            # Only a walk of the page tables tells shared pages apart, and it is far slower.
+            shares = read_counters(PROC / str(pid) / "smaps_rollup") if overlapping else {}
+            if "Pss_Anon" in shares:
+                resident = shares["Pss_Anon"] + shares["Pss_Shmem"]
+            total += resident + status.get("VmPTE", 0)
+        return total * KIB
+
+
+def _describe(pid: int) -> _Process | None:
+    fields = read_text(PROC / str(pid) / "stat").rpartition(") ")[2].split()
+    if not fields:
+        return None
+    state, parent, flags, threads = fields[0], int(fields[1]), int(fields[6]), int(fields[17])
+    # A process whose main thread has ended looks like a zombie.
+    alive = state not in "ZX" or threads > 1
+    return _Process(parent, alive, forked=bool(flags & _FORKED_WITHOUT_EXEC))
+
+
+def _status(pid: int) -> dict[str, int]:
+    return read_counters(PROC / str(pid) / "status")
