@@ -23,7 +23,7 @@ find_package(Threads REQUIRED)
 
 file(GLOB core_sources CONFIGURE_DEPENDS
   native/base/*.cpp native/backend/*.cpp native/pool/*.cpp native/ledger/*.cpp
-  native/residency/*.cpp)
+  native/foresight/*.cpp native/residency/*.cpp native/device/*.cpp)
 add_library(ebbtide_core STATIC ${core_sources})
 target_include_directories(ebbtide_core PUBLIC native)
 target_compile_options(ebbtide_core
@@ -47,11 +47,19 @@ if(EBBTIDE_PACKAGE)
 
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
-  nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${binding_sources})
-  target_link_libraries(_core PRIVATE ebbtide_core)
+  # A module for each folder, so that the launcher loads only what it needs.
+  file(GLOB binding_folders CONFIGURE_DEPENDS LIST_DIRECTORIES true native/bindings/*)
+  foreach(folder IN LISTS binding_folders)
+    cmake_path(GET folder FILENAME name)
+    file(GLOB binding_sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+    if(binding_sources)
+      nanobind_add_module(_${name} NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${binding_sources})
+      target_link_libraries(_${name} PRIVATE ebbtide_core)
+      install(TARGETS _${name} LIBRARY DESTINATION ebbtide)
+    endif()
+  endforeach()
 
-  install(TARGETS ebbtide _core LIBRARY DESTINATION ebbtide)
+  install(TARGETS ebbtide LIBRARY DESTINATION ebbtide)
 endif()
 
 if(EBBTIDE_TESTS)

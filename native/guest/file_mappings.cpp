@@ -23,7 +23,7 @@ Range whole_pages(Range range) { return {range.start, round_up(range.size, guest
 
 void release(Range whole, Address original) {
   require(EngineCall()->discard(whole_pages(whole)));
-  guest().heap->free(bytes_at(whole.start));
+  guest().heap().free(bytes_at(whole.start));
   sys::unmap(bytes_at(original), whole.size);
 }
 
@@ -36,7 +36,7 @@ void* FileMappings::adopt(std::size_t size, int descriptor, off_t offset) {
   if (!lies_within_file(descriptor, offset, size)) return nullptr;
   const long original = sys::call(SYS_mmap, 0, size, PROT_READ, MAP_PRIVATE, descriptor, offset);
   if (original < 0) return nullptr;
-  void* block = guest().heap->allocate(round_up(size, page), page, Heap::Kind::kLazy);
+  void* block = guest().heap().allocate(round_up(size, page), page, Heap::Kind::kLazy);
   if (block == nullptr) {
     sys::unmap(bytes_at(original), size);
     return nullptr;

@@ -32,7 +32,7 @@ void prepare() {
   if (!has_joined()) return;
   Guest& self = guest();
   self.mappings.lock().lock();
-  self.heap->lock().lock();
+  self.heap().lock().lock();
   blocked.emplace();
   require_attended();
   // A Python child soon copies part of its parent's objects, just by counting references.
@@ -43,7 +43,7 @@ void prepare() {
 
 void unlock_all() {
   if (has_joined()) {
-    guest().heap->lock().unlock();
+    guest().heap().lock().unlock();
     guest().mappings.lock().unlock();
     blocked.reset();
   }
@@ -64,7 +64,7 @@ void resume_child() {
     Guest& self = guest();
     self.is_attended[0] = true;
     self.residency.after_fork_in_child();
-    self.heap->start_child();
+    self.heap().start_child();
     self.keeper.reset_in_child();
     ++self.ledger.totals().processes;
   }

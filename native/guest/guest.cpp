@@ -90,7 +90,7 @@ Status open(Guest& self, const Reference& job) {
                                    .floor = kFloorFrames,
                                    .ceiling = self.settings().torture ? kTortureFrames : SIZE_MAX,
                                    .host_cache = {}}));
-  self.heap.emplace(self);
+  self.opened_heap.emplace(self);
   EBBTIDE_TRY(self.keeper.open());
   ++self.ledger.totals().processes;
   arena_start = self.backend.space().start;

@@ -18,12 +18,13 @@ struct Guest {
   Ledger ledger;
   HostBackend backend;
   Residency residency{backend, ledger};
-  std::optional<Heap> heap;
+  std::optional<Heap> opened_heap;
   FileMappings mappings;
   Keeper keeper{*this};
   // Wiped by the kernel in any child, and set again only by our fork handler.
   MappedArray<bool> is_attended;
 
+  Heap& heap() { return *opened_heap; }  // NOLINT(bugprone-unchecked-optional-access)
   const JobSettings& settings() const { return ledger.settings(); }
   std::size_t page_size() const { return backend.page_size(); }
 };

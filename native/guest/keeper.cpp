@@ -85,7 +85,7 @@ void Keeper::run() {
     }
     if (guest_.residency.needs_movers()) start_movers();
     rebalance(false);
-    guest_.heap->refresh_allowance();
+    guest_.heap().refresh_allowance();
     raise_to(guest_.ledger.totals().peak_live_bytes, guest_.ledger.live_bytes());
     release_idle_frames(now);
     futex_wait(bell, rung, pause(), FutexScope::kJob);
@@ -140,7 +140,7 @@ void Keeper::release_idle_frames(sys::Nanoseconds now) {
   constexpr sys::Nanoseconds kQuiet = 2 * sys::kSecond;
   constexpr sys::Nanoseconds kPeriod = 30 * sys::kSecond;
   const ResidencyStats stats = guest_.residency.stats();
-  const std::uint64_t activity = stats.touches + guest_.heap->allocations();
+  const std::uint64_t activity = stats.touches + guest_.heap().allocations();
   if (std::exchange(activity_, activity) != activity) quiet_since_ = now;
   least_spare_ = std::min(least_spare_, stats.spare_bytes);
   if (now - quiet_since_ > kQuiet && stats.spare_bytes != 0) {

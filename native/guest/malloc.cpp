@@ -44,7 +44,7 @@ bool is_ready(Hook& hook) {
 // The heap that takes this request, or null for the next allocator.
 inline Heap* heap_for(std::size_t size, const void* caller) {
   if (size >= smallest_managed.load(std::memory_order_relaxed) && !is_libc(caller)) [[unlikely]] {
-    if (Guest* self = join()) return &*self->heap;
+    if (Guest* self = join()) return &self->heap();
   }
   note_unmanaged(size);
   return nullptr;
@@ -78,7 +78,7 @@ HOOK(void*, calloc, (std::size_t count, std::size_t each)) {
 
 HOOK(void, free, (void* block)) {
   if (is_managed(block)) [[unlikely]] {
-    guest().heap->free(block);
+    guest().heap().free(block);
   } else if (!bootstrap.owns(block) && is_ready(link_free)) {
     NEXT(free)(block);
   }
@@ -89,7 +89,7 @@ HOOK(void, free_sized, (void* block, std::size_t)) { hook_free(block); }
 HOOK(void, free_aligned_sized, (void* block, std::size_t, std::size_t)) { hook_free(block); }
 
 HOOK(std::size_t, malloc_usable_size, (void* block)) {
-  if (is_managed(block)) return guest().heap->size_of(block);
+  if (is_managed(block)) return guest().heap().size_of(block);
   return bootstrap.owns(block) ? bootstrap.bytes_after(block) : NEXT(malloc_usable_size)(block);
 }
 

@@ -1,3 +1,3 @@
-#include "bindings/bindings.hpp"
+#include "bindings/core/bindings.hpp"
 
 NB_MODULE(_core, module) { ebbtide::bindings::bind_ledger(module); }

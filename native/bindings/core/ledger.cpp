@@ -4,7 +4,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "bindings/bindings.hpp"
+#include "bindings/core/bindings.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
