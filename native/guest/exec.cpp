@@ -94,11 +94,11 @@ class Launch {
 
   List copy(List list, bool is_environment) {
     used_ = round_up(used_, sizeof(char*));
-    auto** copied = reinterpret_cast<char**>(thread_copy.start + used_);
+    const Address table = thread_copy.start + used_;
     used_ += (entries(list).size() + 3) * sizeof(char*);
     std::size_t count = 0;
     const auto append = [&](char* entry) {
-      if (writing()) copied[count++] = entry;
+      if (writing()) std::memcpy(bytes_at(table + count++ * sizeof entry), &entry, sizeof entry);
     };
     const bool adds_preload = is_environment && lacks_preload_;
     for (char* entry : entries(list)) {
@@ -110,7 +110,7 @@ class Launch {
       append(join({kPreload, "=", library_path, others.empty() ? "" : ":", others}));
     }
     if (is_environment && lacks_job_) append(join({kJobVariable, "=", job_reference()}));
-    return copied;
+    return reinterpret_cast<List>(table);
   }
 
   void lay_out() {
@@ -174,7 +174,7 @@ HOOK(int, execvp, (const char* file, List arguments)) {
 }
 
 HOOK(int, fexecve, (int file, List arguments, List environment)) {
-  const Launch launch(nullptr, arguments, environment);
+  const Launch launch("", arguments, environment);
   return launch.failed ? no_memory() : NEXT(fexecve)(file, launch.arguments, launch.environment);
 }
 
