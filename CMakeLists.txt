@@ -29,7 +29,7 @@ target_include_directories(ebbtide_core PUBLIC native)
 target_compile_options(ebbtide_core
   PUBLIC -O2 -Wall -Wextra -ffunction-sections -fdata-sections
   PRIVATE -fno-exceptions)
-target_link_libraries(ebbtide_core PUBLIC Threads::Threads)
+target_link_libraries(ebbtide_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(EBBTIDE_PACKAGE)
   # The guest is loaded into any program, so it needs only libc, and nothing in it may
@@ -40,9 +40,11 @@ if(EBBTIDE_PACKAGE)
   list(TRANSFORM no_builtins PREPEND -fno-builtin-)
   target_compile_options(ebbtide PRIVATE
     -fno-exceptions -ftls-model=initial-exec -U_FORTIFY_SOURCE ${no_builtins})
-  target_link_libraries(ebbtide PRIVATE ebbtide_core ${CMAKE_DL_LIBS})
+  target_link_libraries(ebbtide PRIVATE ebbtide_core)
+  # Hooks call one another, never the program's own. Before glibc 2.34, librt has some of their next.
   target_link_options(ebbtide PRIVATE
     -static-libstdc++ -static-libgcc
+    LINKER:-Bsymbolic-functions LINKER:--push-state,--no-as-needed,-lrt,--pop-state
     LINKER:-z,now LINKER:-z,defs LINKER:--as-needed LINKER:--exclude-libs,ALL LINKER:--gc-sections)
 
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

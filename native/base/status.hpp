@@ -14,6 +14,7 @@ enum class Failure : std::uint8_t {
   kSpillRead,
   kChecksum,  // the disk returned other bytes than it was given
   kLedger,    // the job's shared accounts cannot be reached
+  kDriver,    // an accelerator's driver refused; `error` is its own code
 };
 
 struct [[nodiscard]] Status {

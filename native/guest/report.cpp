@@ -1,7 +1,9 @@
 #include "guest/report.hpp"
 
+#include <fcntl.h>
 #include <sys/syscall.h>
 #include <sysexits.h>
+#include <unistd.h>
 
 #include <cstdlib>
 
@@ -59,9 +61,13 @@ void stop(Status status) {
 void stop(Text& line) {
   JobTotals& totals = guest().ledger.totals();
   if (!totals.stopping.exchange(true)) {
-    line.print_line();
+    // The program may have redirected its own stderr, so the launcher speaks while it lives.
+    std::string_view(line.c_str()).copy(totals.stop_line.data(), totals.stop_line.size() - 1);
+    if (sys::call(SYS_faccessat, AT_FDCWD, guest().settings().spill_path.data(), F_OK) == -ENOENT) {
+      line.print_line();
+    }
   } else {
-    sys::sleep(200 * sys::kMillisecond);  // the first to stop may still be printing
+    sys::sleep(200 * sys::kMillisecond);  // the first to stop may still be writing
   }
   totals.stopped = true;
   while (true) sys::call(SYS_exit_group, EX_IOERR);

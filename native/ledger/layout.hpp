@@ -58,7 +58,8 @@ struct JobTotals {
   FutexWord bell;              // wakes every process's keeper
   std::atomic<bool> stopping;  // a process is saying why the job must stop
   std::atomic<bool> stopped;
-  std::atomic<bool> preloaded;  // some process has loaded the guest, even if none has joined
+  std::array<char, 768> stop_line;  // for the launcher to print, once `stopped`
+  std::atomic<bool> preloaded;      // some process has loaded the guest, even if none has joined
 
   Tally processes;
   Tally faults;

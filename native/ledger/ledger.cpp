@@ -12,7 +12,7 @@ namespace {
 
 // Launcher and guest come from one build; the sizes catch most mixtures of two.
 constexpr std::uint64_t kMagic =
-    0xEBB7'1DE0'0000'0000 | sizeof(JobSettings) << 20 | sizeof(JobTotals) << 10 | sizeof(Row);
+    0xEBB7'1DE0'0000'0000 | sizeof(JobSettings) << 21 | sizeof(JobTotals) << 10 | sizeof(Row);
 
 Status reached(long result) { return status_of(result, Failure::kLedger); }
 

@@ -132,6 +132,9 @@ void Residency::add_pin(Page& page) {
 void Residency::drop_pin(Page& page) {
   if (--page.pins != 0) return;
   --pinned_pages_;
+  if (config_.parks_unpinned && page.state == State::kAttached && !page.busy) {
+    static_cast<void>(park(page));
+  }
   if (page.queue == Queue::kPinned) file_as_used(page);
 }
 

@@ -24,6 +24,8 @@ struct ResidencyConfig {
   // A cap on those frames, below the budget's.
   std::size_t ceiling = SIZE_MAX;
   Range host_cache;
+  // Makes any touch outside a pin fatal, to check that pins are complete.
+  bool parks_unpinned = false;
 };
 
 struct PinRequest {

@@ -22,6 +22,7 @@ class Ledger:
     counted_bytes: int
     resident_bytes: int
     stopped: bool
+    stop_line: bytes
     preloaded: bool
     slots_ever: int
     processes: int

@@ -54,6 +54,7 @@ class Job:
         spill_dir: Path,
         spill_limit: int | None,
         torture: bool = False,
+        numa_node: int | None = None,
         cgroup: CgroupLimit | None = None,
     ) -> None:
         self._budget = budget
@@ -70,7 +71,7 @@ class Job:
             rows=_MOST_PROCESSES,
             slots=self._slots,
             shares=_SPARE_SHARES + (0 if torture else 2 * budget // self._page_size),
-            numa_node=-1,
+            numa_node=-1 if numa_node is None else numa_node,
             torture=torture,
             spill_path=os.fsencode(_path_for_children(self._spill.fileno())),
             spill_directory=os.fsencode(spill_dir),
@@ -92,8 +93,12 @@ class Job:
 
     @property
     def stopped(self) -> bool:
-        """Whether a process has had to stop, and has said why."""
+        """Whether a process has had to stop."""
         return self._ledger.stopped
+
+    @property
+    def stop_reason(self) -> str:
+        return os.fsdecode(self._ledger.stop_line).removeprefix("ebbtide: stopped: ")
 
     def pids(self) -> list[int]:
         return self._tree.pids()

@@ -84,6 +84,7 @@ def _open_job(settings: Settings, cgroup: CgroupLimit | None) -> Job:
             spill_dir=Path(settings.spill_dir),
             spill_limit=settings.spill_limit,
             torture=settings.torture,
+            numa_node=settings.numa_node,
             cgroup=cgroup,
         )
     except OSError as error:
@@ -110,6 +111,7 @@ def _supervise(job: Job, child: Child, monitor: Monitor, bystanders: Set[int]) -
         pause = job.survey()
         monitor.observe()
         child.attend(pause)
+    Console(quiet=False).notice(f"stopped: {job.stop_reason}")
     _end_tree(job, child, bystanders)
     return EXIT_STOPPED
 

@@ -14,6 +14,8 @@ class Settings:
     stats_path: str | None
     quiet: bool
     torture: bool
+    numa_node: int | None = None
+    trace_path: str | None = None
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

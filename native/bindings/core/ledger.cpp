@@ -53,6 +53,8 @@ void bind_ledger(nb::module_& module) {
       .def_prop_ro("counted_bytes", &Ledger::counted_bytes)
       .def_prop_ro("resident_bytes", &Ledger::resident_bytes)
       .def_prop_ro("stopped", [](const Ledger& self) { return self.totals().stopped.load(); })
+      .def_prop_ro("stop_line",
+                   [](const Ledger& self) { return nb::bytes(self.totals().stop_line.data()); })
       .def_prop_ro("preloaded", [](const Ledger& self) { return self.totals().preloaded.load(); })
       .def_prop_ro("slots_ever", [](const Ledger& self) { return self.totals().slots.ever.load(); })
       .def_prop_ro("processes", total<&JobTotals::processes>)
