@@ -1,0 +1,78 @@
+// What a device of the library needs beyond its memory: streams, events, copies and host memory.
+//
+// Any thread may make any of these calls at any time, so a driver selects its own context, and
+// gives the thread its previous one back. Failures are Failure::kMapping with the vendor's code.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "backend/backend.hpp"
+
+namespace ebbtide {
+
+// The vendor's handles. A stream may be a framework's own, and 0 may name its default one.
+using NativeStream = std::uintptr_t;
+using NativeEvent = std::uintptr_t;
+
+enum class CopyKind : std::uint8_t { kToDevice, kToHost, kWithinDevice };
+
+struct DriverTraits {
+  std::size_t page_size = 2 * kMiB;           // what a device gets unless it asks
+  std::size_t smallest_page_size = 2 * kMiB;  // both are powers of two
+  std::size_t alignment = 512;                // of every block
+  std::size_t padding = 0;                    // that kernels may touch after a block
+  bool host_addressable = false;              // the processor can use pinned addresses
+  int dlpack_device_type = 0;                 // a DLDeviceType; 0 for none
+};
+
+struct MemoryPlan {
+  std::size_t page_size = 0;
+  std::size_t space_bytes = 0;
+  std::size_t max_frames = 0;
+  int numa_node = -1;  // negative: unbound
+};
+
+class Driver {
+ public:
+  Driver() = default;
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+  // Gives back every frame, attached or not, and the space. No stream has work left on them.
+  virtual ~Driver() = default;
+
+  virtual DriverTraits traits() const = 0;
+  virtual Status capacity(std::size_t& free_bytes, std::size_t& total_bytes) = 0;
+  // Opens memory(). After a failure it may be called again, with less space.
+  virtual Status reserve(const MemoryPlan& plan) = 0;
+  // A page is parked only once the host has seen the end of all work that pinned it.
+  virtual Backend& memory() = 0;
+  // A failure of this driver or its memory in words, naming the library.
+  virtual std::string describe(Status status) = 0;
+
+  // Page-aligned, and page-locked where copies need that.
+  virtual Status allocate_host(std::size_t size, std::byte*& memory) = 0;
+  virtual void free_host(std::byte* memory, std::size_t size) = 0;
+
+  virtual Status create_stream(NativeStream& stream) = 0;
+  virtual void destroy_stream(NativeStream stream) = 0;
+  // Queues a copy between host memory and attached pages, or between attached pages.
+  virtual Status copy(NativeStream stream, Address to, Address from, std::size_t size,
+                      CopyKind kind) = 0;
+  // Makes the stream's later work wait for the event.
+  virtual Status order_after(NativeStream stream, NativeEvent event) = 0;
+
+  // An event, new or recycled, that completes with the work queued on the stream so far.
+  virtual Status record(NativeStream stream, NativeEvent& event) = 0;
+  virtual Status query(NativeEvent event, bool& complete) = 0;
+  // Blocks the calling thread. May return early: the caller queries again.
+  virtual Status wait(NativeEvent event) = 0;
+  virtual void recycle(NativeEvent event) = 0;
+};
+
+// The driver of device `index` of a kind: "cuda:0" is ("cuda", 0). On failure null, and `why` says
+// what is missing. With a driver, a `why` that is not empty is a warning for the user.
+std::unique_ptr<Driver> open_driver(std::string_view kind, int index, std::string& why);
+
+}  // namespace ebbtide

@@ -1,0 +1,144 @@
+// A device's life and its totals.
+#include "device/device.hpp"
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+
+#include "base/thread.hpp"
+
+namespace ebbtide {
+
+Device::~Device() {
+  if (pool_) {
+    close();
+  } else if (!host_cache_.empty()) {
+    driver_->free_host(bytes_at(host_cache_.start), host_cache_.size);
+  }
+}
+
+Status Device::open(const DeviceConfig& config) {
+  traits_ = driver_->traits();
+  page_size_ = config.page_size != 0 ? config.page_size : traits_.page_size;
+  budget_pages_ = config.budget / page_size_;
+  if (budget_pages_ == 0 || !std::has_single_bit(page_size_) ||
+      page_size_ < traits_.smallest_page_size) {
+    return {Failure::kMapping, EINVAL};
+  }
+  if (!is_original_.grow(1)) return {Failure::kMapping, ENOMEM};
+  is_original_[0] = true;
+  EBBTIDE_TRY(status_of(sys::call(SYS_madvise, is_original_.data(), 1, MADV_WIPEONFORK),
+                        Failure::kMapping));
+
+  JobSettings settings;
+  settings.budget = static_cast<std::int64_t>(budget());
+  settings.page_size = static_cast<std::int64_t>(page_size_);
+  settings.slots = std::min<std::size_t>(config.spill_bytes / page_size_, INT32_MAX);
+  std::string_view(config.spill_path)
+      .copy(settings.spill_path.data(), settings.spill_path.size() - 1);
+  EBBTIDE_TRY(ledger_.create(settings));
+
+  // To swap a page in, the tiers below need a place for the one that makes room.
+  const std::size_t lower_pages = config.host_cache_bytes / page_size_ + settings.slots;
+  capacity_ = (budget_pages_ + std::max<std::size_t>(lower_pages, 1) - 1) * page_size_;
+  EBBTIDE_TRY(reserve_space(config));
+  if (!holds_.grow(space_.size / page_size_)) return {Failure::kMapping, ENOMEM};
+
+  if (const std::size_t size = round_down(config.host_cache_bytes, page_size_); size != 0) {
+    std::byte* memory = nullptr;
+    EBBTIDE_TRY(driver_->allocate_host(size, memory));
+    host_cache_ = {address_of(memory), size};
+  }
+  ResidencyConfig paging;
+  paging.host_cache = host_cache_;
+  EBBTIDE_TRY(residency_.emplace(driver_->memory(), ledger_).open(paging));
+  pool_.emplace(PoolConfig{space_, config.growth_unit, config.persistent_growth_unit,
+                           traits_.alignment, this});
+  return {};
+}
+
+// Holes cost no memory, so the space is generous: but many devices have to fit in one process.
+Status Device::reserve_space(const DeviceConfig& config) {
+  constexpr std::size_t kMostPages = std::size_t{1} << 24;
+  const std::size_t wanted = std::clamp(2 * capacity_, 64 * kGiB, 512 * kGiB);
+  const std::size_t least = 2 * budget();
+  std::size_t size = std::min(std::max(wanted, 4 * budget()), kMostPages * page_size_);
+  while (true) {
+    const Status status = driver_->reserve({.page_size = page_size_,
+                                            .space_bytes = round_up(size, page_size_),
+                                            .max_frames = budget_pages_ + 1,
+                                            .numa_node = config.numa_node});
+    if (status.ok()) break;
+    size /= 2;
+    if (size < least) return status;
+  }
+  space_ = driver_->memory().space();
+  return {};
+}
+
+void Device::close() {
+  if (is_forked()) return;
+  std::vector<pthread_t> movers;
+  {
+    const Locked locked(lock_);
+    if (std::exchange(closed_, true)) return;
+    while (calls_ != 0) quiet_.wait(lock_);
+    for (StreamId stream = 1; stream <= timelines_.size(); ++stream) {
+      static_cast<void>(retire_stream(stream));  // a stream that has failed runs nothing more
+    }
+    movers.swap(movers_);
+  }
+  residency_->stop_movers();
+  for (const pthread_t mover : movers) pthread_join(mover, nullptr);
+  residency_->spill_file().call(SYS_ftruncate, 0);
+  if (!host_cache_.empty()) driver_->free_host(bytes_at(host_cache_.start), host_cache_.size);
+  residency_->release_spare(SIZE_MAX);
+}
+
+// Under the lock. Without movers everything still works, on the callers' threads.
+void Device::start_movers() {
+  constexpr std::size_t kMovers = 4;
+  const auto body = [](void* residency) -> void* {
+    static_cast<Residency*>(residency)->run_mover();
+    return nullptr;
+  };
+  while (movers_.size() < kMovers && !closed_) {
+    const std::optional<pthread_t> mover = start_thread(body, &*residency_);
+    if (!mover) return;
+    movers_.push_back(*mover);
+  }
+}
+
+Outcome Device::stats(DeviceStats& stats) {
+  const Call call(*this);
+  EBBTIDE_CHECK(call.open());
+  poll();
+  stats.pool = pool_->stats();
+  stats.residency = residency_->stats();
+  const JobTotals& totals = ledger_.totals();
+  stats.peak_frame_bytes = totals.peak_counted_bytes;
+  stats.spilled_bytes = totals.slots.claimed * page_size_;
+  stats.spill_read_bytes = totals.spill_read_bytes;
+  stats.spill_written_bytes = totals.spill_written_bytes;
+  return {};
+}
+
+Outcome Device::reset_peaks() {
+  const Call call(*this);
+  EBBTIDE_CHECK(call.open());
+  poll();
+  pool_->reset_peaks();
+  ledger_.totals().peak_counted_bytes = 0;
+  raise_to(ledger_.totals().peak_counted_bytes, ledger_.counted_bytes());
+  return {};
+}
+
+const char* Device::check() {
+  const Call call(*this);
+  if (!call.open().ok()) return nullptr;
+  const char* broken = pool_->check();
+  return broken != nullptr ? broken : residency_->check();
+}
+
+}  // namespace ebbtide
