@@ -32,11 +32,11 @@ Request Device::shaped(Request request) const {
 
 Outcome Device::admit(std::size_t size) {
   if (size > budget()) return Refusal::kOverBudget;
-  if (occupied_bytes_ + size <= capacity_) return {};
+  if (occupied_bytes_ + size <= capacity()) return {};
   poll();
-  if (occupied_bytes_ + size <= capacity_) return {};
+  if (occupied_bytes_ + size <= capacity()) return {};
   // Held blocks are as good as free: a pin that needs their room waits for them.
-  const bool fits = occupied_bytes_ - pool_->stats().held_bytes + size <= capacity_;
+  const bool fits = occupied_bytes_ - pool_->stats().held_bytes + size <= capacity();
   return fits ? Refusal::kNone : Refusal::kOverCapacity;
 }
 

@@ -41,7 +41,7 @@ Status Device::open(const DeviceConfig& config) {
 
   // To swap a page in, the tiers below need a place for the one that makes room.
   const std::size_t lower_pages = config.host_cache_bytes / page_size_ + settings.slots;
-  capacity_ = (budget_pages_ + std::max<std::size_t>(lower_pages, 1) - 1) * page_size_;
+  room_below_ = (std::max<std::size_t>(lower_pages, 1) - 1) * page_size_;
   EBBTIDE_TRY(reserve_space(config));
   if (!holds_.grow(space_.size / page_size_)) return {Failure::kMapping, ENOMEM};
 
@@ -61,7 +61,7 @@ Status Device::open(const DeviceConfig& config) {
 // Holes cost no memory, so the space is generous: but many devices have to fit in one process.
 Status Device::reserve_space(const DeviceConfig& config) {
   constexpr std::size_t kMostPages = std::size_t{1} << 24;
-  const std::size_t wanted = std::clamp(2 * capacity_, 64 * kGiB, 512 * kGiB);
+  const std::size_t wanted = std::clamp(2 * capacity(), 64 * kGiB, 512 * kGiB);
   const std::size_t least = 2 * budget();
   std::size_t size = std::min(std::max(wanted, 4 * budget()), kMostPages * page_size_);
   while (true) {
@@ -108,6 +108,32 @@ void Device::start_movers() {
     if (!mover) return;
     movers_.push_back(*mover);
   }
+}
+
+Outcome Device::set_budget(std::size_t bytes) {
+  const Call call(*this);
+  EBBTIDE_CHECK(call.open());
+  bytes = round_down(bytes, page_size_);
+  const std::int64_t withheld = ledger_.settings().budget - static_cast<std::int64_t>(bytes);
+  if (bytes == 0 || bytes > static_cast<std::size_t>(ledger_.settings().budget)) {
+    return Refusal::kInvalid;
+  }
+  if (held_pages_ * page_size_ > bytes) return Refusal::kOverBudget;
+  if (occupied_bytes_ - pool_->stats().held_bytes > bytes + room_below_) {
+    return Refusal::kOverCapacity;
+  }
+  budget_pages_ = bytes / page_size_;
+  ledger_.totals().unseen_bytes = withheld;
+  while (residency_->stats().frame_bytes > budget()) {
+    const std::optional<StreamPoint> point = first_trailing_pin();
+    if (point && residency_->stats().pinned_bytes > budget()) {
+      EBBTIDE_CHECK(await(*point, Patience::kWait));
+    }
+    start_movers();
+    const Unlocked unlocked(lock_);
+    EBBTIDE_CHECK(residency_->rebalance(true));
+  }
+  return {};
 }
 
 Outcome Device::stats(DeviceStats& stats) {

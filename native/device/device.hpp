@@ -40,7 +40,10 @@ class Device final : private PoolOwner {
   std::size_t budget() const { return budget_pages_ * page_size_; }
   std::size_t page_size() const { return page_size_; }
   // What all the tiers together can hold.
-  std::size_t capacity() const { return capacity_; }
+  std::size_t capacity() const { return budget() + room_below_; }
+  // Between one page and the budget that it was opened with. Offloads down to a lower one, waiting
+  // for streams if it must.
+  Outcome set_budget(std::size_t bytes);
 
   Outcome stats(DeviceStats& stats);
   Outcome reset_peaks();
@@ -155,8 +158,8 @@ class Device final : private PoolOwner {
   std::unique_ptr<Driver> driver_;
   DriverTraits traits_;
   std::size_t page_size_ = 0;
-  std::size_t budget_pages_ = 0;
-  std::size_t capacity_ = 0;
+  std::atomic<std::size_t> budget_pages_{0};
+  std::size_t room_below_ = 0;
   Range space_;
   Range host_cache_;
   MappedArray<bool> is_original_;  // the kernel clears it in a fork
