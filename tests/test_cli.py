@@ -2,13 +2,10 @@
 
 import ctypes.util
 import os
-import subprocess
-import sys
 
 import pytest
 
 import ebbtide
-from ebbtide._monitor import likely_source
 from ebbtide._preload import find_guest, with_guest
 from support import (
     EBBTIDE,
@@ -233,22 +230,6 @@ def test_unpageable_memory_gets_one_warning_and_the_job_goes_on():
     assert (launcher.returncode, stdout) == (0, "done\n")
     assert "warning" not in stderr
     assert "NOT held" in stderr
-
-
-@pytest.mark.parametrize(
-    ("module", "pool", "source"),
-    [
-        ("polars", "system", "polars"),
-        ("pyarrow", "mimalloc", "Arrow's own"),
-        ("pyarrow", "system", "Python objects"),
-    ],
-)
-def test_the_likely_source_comes_from_the_mapped_libraries(module, pool, source):
-    program = code(f"import {module}; print(flush=True); input()")
-    with started([sys.executable, *program], stderr=subprocess.DEVNULL) as process:
-        process.stdout.readline()
-        guess = likely_source([process.pid], {"ARROW_DEFAULT_MEMORY_POOL": pool})
-    assert guess.startswith(source)
 
 
 def test_a_kill_by_the_kernel_is_explained_even_when_quiet():

@@ -1,4 +1,4 @@
-"""The launcher's own lines on stderr: plain text, so that logs can be searched."""
+"""Our own lines on stderr: plain text, so that logs can be searched."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ EXIT_USAGE = 2
 
 
 class UsageError(Exception):
-    """The job cannot start as asked. The message names the cause and the remedy."""
+    """The command cannot do as asked. The message names the cause and the remedy."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,14 @@ class Console:
         _write(f"error: {message}")
 
 
+def printable(text: str) -> str:
+    """Spells out what a terminal would obey or hide, such as an escape or a stray byte."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def _write(message: str) -> None:
     # Unbuffered and forgiving: a closed stderr must not change the job's exit status.
     if sys.stderr is not None:
+        line = f"ebbtide: {printable(message)}\n"
         with contextlib.suppress(OSError):
-            os.write(sys.stderr.fileno(), os.fsencode(f"ebbtide: {message}\n"))
+            os.write(sys.stderr.fileno(), line.encode(sys.stderr.encoding, "backslashreplace"))

@@ -1,0 +1,1 @@
+"""A module for each command. All load at every start, so they import their work only when run."""

@@ -1,0 +1,110 @@
+"""`ebbtide run` checks the options, and then becomes the launcher."""
+
+import os
+import shutil
+import sys
+from collections.abc import Collection
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer.core import TyperCommand, TyperOption
+
+from ebbtide._budget import choose_budget
+from ebbtide._commands.options import Budget, SpillDir, SpillLimit, origin, refusing_bad_usage
+from ebbtide._console import Console, UsageError
+from ebbtide._limits import detect_limits
+from ebbtide._preload import inherited_environment
+from ebbtide._settings import Settings
+from ebbtide._spill_dir import choose_spill_dir, choose_spill_limit
+from ebbtide._stats_file import choose_stats_path
+
+_PROGRAM = "ebbtide.program"
+_PROGRAM_FORMS = "(SCRIPT | -m MODULE | -c CODE | -- COMMAND) [ARGS]..."
+
+
+class ProgramCommand(TyperCommand):
+    """Parses options only up to the program. What follows is the program's own, untouched."""
+
+    # Typer does not export the type of the context that it passes here.
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with_value = [
+            name
+            for parameter in self.params
+            if isinstance(parameter, TyperOption) and not parameter.is_flag
+            for name in parameter.opts
+        ]
+        start = _program_start(args, with_value)
+        ctx.meta[_PROGRAM] = args[start:]
+        return super().parse_args(ctx, args[:start])
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), _PROGRAM_FORMS]
+
+
+def _program_start(args: list[str], options_with_value: Collection[str]) -> int:
+    index = 0
+    while index < len(args):
+        word = args[index]
+        if word in ("-", "--") or word.startswith(("-m", "-c")) or not word.startswith("-"):
+            break
+        index += 2 if word in options_with_value else 1
+    return index
+
+
+def run(
+    context: typer.Context,
+    budget: Budget = None,
+    spill_dir: SpillDir = None,
+    spill_limit: SpillLimit = None,
+    stats: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            envvar="EBBTIDE_STATS",
+            help="Keep the job's figures in this JSON file while it runs.",
+        ),
+    ] = None,
+    quiet: Annotated[
+        bool,
+        typer.Option("--quiet", "-q", envvar="EBBTIDE_QUIET", help="Print no summary or notices."),
+    ] = False,
+    torture: Annotated[
+        bool, typer.Option("--torture", envvar="EBBTIDE_TORTURE", hidden=True)
+    ] = False,
+) -> None:
+    """Run a Python program, or any command, within a memory budget.
+
+    Options go before the program. All that follows it is the program's own.
+    """
+    console = Console(quiet)
+    with refusing_bad_usage():
+        command = _command(context.meta[_PROGRAM], console)
+        directory = choose_spill_dir(spill_dir, origin(context, "spill_dir"))
+        settings = Settings(
+            budget=choose_budget(budget, origin(context, "budget"), detect_limits(), console),
+            spill_dir=str(directory),
+            spill_limit=choose_spill_limit(spill_limit, origin(context, "spill_limit"), directory),
+            stats_path=choose_stats_path(stats, origin(context, "stats")),
+            quiet=quiet,
+            torture=torture,
+        )
+    _become_launcher(settings, command)
+
+
+def _become_launcher(settings: Settings, command: list[str]) -> NoReturn:
+    """A fresh interpreter gives the job back the 10 MiB that Typer holds."""
+    launcher = [sys.executable, "-P", "-m", "ebbtide._launcher", settings.to_json()]
+    os.execve(sys.executable, launcher + command, inherited_environment())
+
+
+def _command(program: list[str], console: Console) -> list[str]:
+    if program in ([], ["--"], ["-m"], ["-c"]):
+        raise UsageError(f"nothing to run; write: ebbtide run [OPTIONS] {_PROGRAM_FORMS}")
+    first = program[0]
+    if first == "--":
+        return program[1:]
+    if not os.path.exists(first) and shutil.which(first):
+        console.notice(
+            f"{first} is taken for a Python script; to run the command, put -- before it"
+        )
+    return [sys.executable, *program]

@@ -1,0 +1,1 @@
+"""Runs recorded allocations through the pool: the readers, the replay and the export."""
