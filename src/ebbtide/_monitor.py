@@ -3,14 +3,14 @@
 import dataclasses
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from ebbtide._console import Console
 from ebbtide._job import Job, JobStats
 from ebbtide._limits import CgroupLimit
-from ebbtide._procfs import PROC, read_text
 from ebbtide._sizes import format_size
+from ebbtide._suspects import Suspects
 
 _OOM_CHECK_SECONDS = 0.5
 # Long enough for the loader to finish on a slow network file system.
@@ -30,11 +30,11 @@ class Monitor:
         self._job = job
         self._spill_dir = spill_dir
         self._cgroup = cgroup
-        self._environment = environment
         self._console = console
         self._started = self._oom_checked = time.monotonic()
         self._earlier_oom_kills = self._count_oom_kills()
         self._stats = job.stats()
+        self._suspects = Suspects(job.pids, environment, self._stats.budget_bytes)
         self._exit_status: int | None = None
         self._warned_of_room = self._warned_of_preload = self._told_of_oom = False
 
@@ -49,7 +49,8 @@ class Monitor:
 
     def observe(self) -> None:
         """To be called after each survey."""
-        self._stats = self._job.stats()
+        self._refresh()
+        self._suspects.observe(self._stats.job_bytes - self._stats.resident_bytes)
         self._check_room()
         if self._elapsed() > _PRELOAD_PATIENCE_SECONDS:
             self._check_preload()
@@ -59,18 +60,23 @@ class Monitor:
 
     def conclude(self, status: int) -> None:
         """`status` is the job's exit status, or minus the signal that ended it."""
-        self._stats = self._job.stats()
+        self._refresh()
         self._exit_status = status if status >= 0 else 128 - status
         self._check_oom_kills()
         if status == -signal.SIGKILL and not self._told_of_oom:
             self._console.error(
                 "the program was killed by SIGKILL, which is how the kernel and job schedulers "
-                f"answer a lack of memory. {_holdings(self._stats)}"
+                f"answer a lack of memory. {self._holdings()}"
             )
         if status >= 0:  # a signal may have come before the loader ran
             self._check_preload()
         for line in _summary(self._stats, self._spill_dir, self._elapsed()):
             self._console.notice(line)
+
+    def _refresh(self) -> None:
+        stats = self._job.stats()
+        # The kernel saw a peak that fell between two surveys.
+        self._stats = dataclasses.replace(stats, budget_held=False) if self._told_of_oom else stats
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._started
@@ -84,7 +90,7 @@ class Monitor:
             self._console.warning(
                 f"{format_size(stats.unpageable_bytes)} cannot be paged, which leaves no room in "
                 f"the budget of {format_size(stats.budget_bytes)}; the job goes on, but may "
-                f"exceed it. Likely source: {likely_source(self._job.pids(), self._environment)}"
+                f"exceed it. Likely source: {self._suspects.likeliest()}, or raise --budget"
             )
 
     def _check_preload(self) -> None:
@@ -105,45 +111,29 @@ class Monitor:
             return
         if self._count_oom_kills() > self._earlier_oom_kills:
             self._told_of_oom = True
+            self._refresh()
             self._console.error(
                 "out of memory: the kernel killed a process in the job's cgroup, whose limit is "
-                f"{format_size(self._cgroup.limit)}. {_holdings(self._stats)}"
+                f"{format_size(self._cgroup.limit)}. {self._holdings()}"
             )
 
-
-def likely_source(pids: Iterable[int], environment: Mapping[str, str]) -> str:
-    """Guesses from the mapped libraries who holds memory that never passed through malloc."""
-    libraries = {
-        line.split(maxsplit=5)[-1]
-        for pid in pids
-        for line in read_text(PROC / str(pid) / "maps").splitlines()
-        if ".so" in line
-    }
-
-    def mapped(name: str) -> bool:
-        return any(name in Path(library).name for library in libraries)
-
-    if mapped("polars"):
-        return "polars, which maps its own memory; try its streaming engine, or raise --budget"
-    if mapped("libarrow") and environment.get("ARROW_DEFAULT_MEMORY_POOL") != "system":
-        return "Arrow's own memory pool; unset ARROW_DEFAULT_MEMORY_POOL, or raise --budget"
-    if mapped("jemalloc"):
-        return "small blocks, or memory that jemalloc maps for itself; raise --budget"
-    return "Python objects and other small blocks; keep bulk data in arrays, or raise --budget"
-
-
-def _holdings(stats: JobStats) -> str:
-    return (
-        f"As last measured, the job had held up to {format_size(stats.peak_job_bytes)} against a "
-        f"budget of {format_size(stats.budget_bytes)}, and up to "
-        f"{format_size(stats.peak_unpageable_bytes)} of it could not be paged. If memory ran out, "
-        "raise the limit, or set --budget further below it"
-    )
+    def _holdings(self) -> str:
+        stats = self._stats
+        held = (
+            f"As last measured, the job had held up to {format_size(stats.peak_job_bytes)} against "
+            f"a budget of {format_size(stats.budget_bytes)}, and up to "
+            f"{format_size(stats.peak_unpageable_bytes)} of it could not be paged."
+        )
+        # Memory that outgrew the limit between two surveys is not in that figure.
+        if self._told_of_oom or 2 * stats.peak_unpageable_bytes > stats.budget_bytes:
+            return f"{held} Likely source: {self._suspects.likeliest()}, or raise the limit"
+        return f"{held} If memory ran out, raise the limit, or set --budget further below it"
 
 
 def _summary(stats: JobStats, spill_dir: Path, elapsed: float) -> list[str]:
+    cut_short = not stats.budget_held and stats.peak_job_bytes <= stats.budget_bytes
     memory = (
-        f"peak memory {format_size(stats.peak_job_bytes)}, "
+        f"peak memory {'over ' if cut_short else ''}{format_size(stats.peak_job_bytes)}, "
         f"{'within' if stats.budget_held else 'NOT held to'} the budget of "
         f"{format_size(stats.budget_bytes)}; the program had up to "
         f"{format_size(stats.peak_live_bytes)} in pageable blocks"
