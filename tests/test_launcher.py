@@ -1,6 +1,7 @@
 """The launcher stands between a program and its caller, and neither should notice."""
 
 import contextlib
+import dataclasses
 import fcntl
 import os
 import pty
@@ -10,8 +11,19 @@ import sys
 import termios
 
 import pytest
+from parity import CASES, assert_paged
 
-from support import EBBTIDE, code, process_state, require, run, run_ebbtide, started, wait_until
+from support import (
+    EBBTIDE,
+    code,
+    process_state,
+    read_stats,
+    require,
+    run,
+    run_ebbtide,
+    started,
+    wait_until,
+)
 
 LAUNCHER = (*EBBTIDE, "run", "--quiet", "--budget=256M")
 AS_PID_1 = ("unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc")
@@ -193,6 +205,14 @@ def test_as_pid_1_a_signal_is_forwarded_and_becomes_an_exit_status():
         time.sleep(600)
     """)
     assert run([*AS_PID_1, *LAUNCHER, *program]).status == 128 + signal.SIGTERM
+
+
+def test_as_pid_1_a_tree_of_processes_pages(tmp_path):
+    require(*AS_PID_1, "true")
+    stats = tmp_path / "stats.json"
+    program = (CASES / "workers_multiprocessing.py", "forkserver")
+    outcome = run([*AS_PID_1, *LAUNCHER, "--stats", stats, *program], cap_mib=256).succeeded()
+    assert_paged(dataclasses.replace(outcome, stats=read_stats(stats)))
 
 
 def test_a_stopped_worker_ends_the_whole_job():
