@@ -1,7 +1,7 @@
 // What a device of the library needs beyond its memory: streams, events, copies and host memory.
 //
 // Any thread may make any of these calls at any time, so a driver selects its own context, and
-// gives the thread its previous one back. Failures are Failure::kMapping with the vendor's code.
+// gives the thread its previous one back. describe() explains the failures.
 #pragma once
 
 #include <memory>
@@ -50,6 +50,8 @@ class Driver {
   virtual Backend& memory() = 0;
   // A failure of this driver or its memory in words, naming the library.
   virtual std::string describe(Status status) = 0;
+  // Whether that failure means that the device has no memory left.
+  virtual bool is_out_of_memory(Status) { return false; }
 
   // Page-aligned, and page-locked where copies need that.
   virtual Status allocate_host(std::size_t size, std::byte*& memory) = 0;
@@ -69,6 +71,8 @@ class Driver {
   // Blocks the calling thread. May return early: the caller queries again.
   virtual Status wait(NativeEvent event) = 0;
   virtual void recycle(NativeEvent event) = 0;
+  // Waits for the work of streams whose handles are not known, where there can be any.
+  virtual Status wait_for_all_streams() { return {}; }
 };
 
 // The driver of device `index` of a kind: "cuda:0" is ("cuda", 0). On failure null, and `why` says
