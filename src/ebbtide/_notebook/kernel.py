@@ -1,0 +1,32 @@
+"""ipykernel, made to end with the Jupyter server though the launcher stands between them.
+
+Installed kernels name this module, so it cannot move.
+"""
+
+import os
+import runpy
+import threading
+import time
+
+from ebbtide._procfs import PROC, read_counters
+
+
+def _launchers_parent() -> int | None:
+    return read_counters(PROC / str(os.getppid()) / "status").get("PPid")
+
+
+def _end_with(server: int) -> None:
+    while _launchers_parent() in (server, None):
+        time.sleep(1)
+    os._exit(1)
+
+
+def main() -> None:
+    server = _launchers_parent()
+    if server is not None and str(server) == os.environ.get("JPY_PARENT_PID"):
+        threading.Thread(target=_end_with, args=(server,), daemon=True).start()
+    runpy.run_module("ipykernel_launcher", run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""`ebbtide kernel install`, and the real kernel that it adds."""
+
+import json
+import sys
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from support import (
+    EBBTIDE,
+    MIB,
+    PAGING_JOB,
+    PATIENCE_SECONDS,
+    code,
+    process_state,
+    read_stats,
+    run,
+    run_stock,
+    started,
+    wait_until,
+)
+
+
+@pytest.fixture(autouse=True)
+def _own_jupyter_directories(monkeypatch, tmp_path):
+    for name in ("JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+
+
+def install(*flags, **options):
+    return run([*EBBTIDE, "kernel", "install", *flags], **options)
+
+
+def execute(client, cell, on_output=lambda text: None):
+    """Returns the reply, and what the cell printed."""
+    printed = []
+
+    def collect(message):
+        if message["msg_type"] == "stream":
+            printed.append(message["content"]["text"])
+            on_output(printed[-1])
+
+    reply = client.execute_interactive(
+        cell, output_hook=collect, stop_on_error=False, timeout=PATIENCE_SECONDS
+    )
+    return reply["content"], "".join(printed)
+
+
+def test_a_kernel_pages_survives_an_interrupt_and_shuts_down(monkeypatch, tmp_path):
+    assert 'Installed "Python (ebbtide, 256M)"' in install("--budget", "256M").succeeded().stdout
+    digest = run_stock(*code(PAGING_JOB)).succeeded().stdout
+    monkeypatch.setenv("EBBTIDE_STATS", str(stats := tmp_path / "stats.json"))
+    manager, client = start_new_kernel(PATIENCE_SECONDS, kernel_name="ebbtide")
+    try:
+        assert execute(client, PAGING_JOB)[1] == digest
+        endless = "print('begun', flush=True)\nwhile True: sum(a.sum() for a in arrays)"
+        reply, _ = execute(client, endless, on_output=lambda _: manager.interrupt_kernel())
+        assert reply["ename"] == "KeyboardInterrupt"
+        again = "print(hashlib.sha256(np.concatenate(arrays).data).hexdigest())"
+        assert execute(client, again)[1] == digest
+        client.shutdown()
+        wait_until(lambda: not manager.is_alive())
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    figures = read_stats(stats)
+    assert (figures["budget_bytes"], figures["budget_held"]) == (256 * MIB, True)
+    assert figures["spill_written_bytes"] > 256 * MIB
+    assert figures["exit_status"] == 0
+
+
+def test_a_kernel_ends_when_its_server_is_killed():
+    install("--budget", "256M").succeeded()
+    server = code(f"""
+        from jupyter_client.manager import start_new_kernel
+        manager, client = start_new_kernel({PATIENCE_SECONDS}, kernel_name="ebbtide")
+        print(manager.provisioner.pid, flush=True)
+        input()
+    """)
+    with started([sys.executable, *server]) as process:
+        launcher = int(process.stdout.readline())
+        process.kill()
+    wait_until(lambda: process_state(launcher) in (None, "Z"))
+
+
+def test_installing_again_replaces_only_our_own_kernel(tmp_path):
+    spec = tmp_path / "env/share/jupyter/kernels/big/kernel.json"
+    flags = ["--prefix", "env", "--name", "Big", "--spill-dir", "."]
+    install(*flags, "--budget", "100M", cwd=tmp_path).succeeded()
+    install(*flags, "--budget", "50%", cwd=tmp_path).succeeded()
+    command = " ".join(json.loads(spec.read_text())["argv"])
+    assert f"--budget 50% --spill-dir {tmp_path} --" in command
+
+    spec.write_text(theirs := '{"argv": ["julia"]}')
+    outcome = install(*flags, cwd=tmp_path)
+    assert (outcome.status, spec.read_text()) == (2, theirs)
+    assert "holds another kernel" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--budget", "lots"], "'lots' is not a size"),
+        (["--name", ".."], "will not do for Jupyter"),
+        (["--prefix", "/dev/null"], "cannot install in /dev/null"),
+    ],
+)
+def test_a_bad_option_installs_nothing(tmp_path, flags, cause):
+    outcome = install(*flags)
+    assert (outcome.status, list(tmp_path.iterdir())) == (2, [])
+    assert cause in outcome.stderr
+
+
+def test_a_missing_ipykernel_comes_with_its_remedy(tmp_path):
+    (tmp_path / "ipykernel.py").write_text("raise ImportError")
+    outcome = install(env={"PYTHONPATH": str(tmp_path)})
+    assert outcome.status == 2
+    assert "-m pip install ipykernel" in outcome.stderr
