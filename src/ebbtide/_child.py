@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from ebbtide import _linux
@@ -78,7 +78,7 @@ class Child:
         """The exit status, minus the signal that ended the program, or None while it runs."""
         return self._process.returncode
 
-    def attend(self, seconds: float) -> None:
+    def attend(self, seconds: float, before_suspending: Callable[[], None] = lambda: None) -> None:
         """Relays signals and reaps orphans for `seconds`, or until the program ends."""
         deadline = time.monotonic() + seconds
         while self.status is None and (remaining := deadline - time.monotonic()) > 0:
@@ -89,7 +89,7 @@ class Child:
             if received.number != signal.SIGCHLD:
                 self._relay(received)
             self.reap()
-            self._follow_stop()
+            self._follow_stop(before_suspending)
 
     def kill(self) -> None:
         if self.status is None:
@@ -139,13 +139,14 @@ class Child:
         from_terminal = received.from_kernel and received.number in _TERMINAL_SIGNALS
         return (sent_to_group or from_terminal) and os.getpgid(self._process.pid) == os.getpgrp()
 
-    def _follow_stop(self) -> None:
+    def _follow_stop(self, before_suspending: Callable[[], None]) -> None:
         """Stops once the program has obeyed a Ctrl-Z, which gives the shell its prompt back.
 
         A stop aimed at the program alone is not followed: nobody would continue the launcher.
         """
         if self._stopped and self._stop_request is not None:
             number, self._stop_request = self._stop_request, None
+            before_suspending()
             if signal.SIGCONT not in signal.sigpending():
                 _take_default_action(number)
 
