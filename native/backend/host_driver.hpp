@@ -32,6 +32,7 @@ class HostDriver : public Driver {
   Status reserve(const MemoryPlan& plan) override;
   Backend& memory() override { return backend_; }
   std::string describe(Status status) override;
+  bool is_out_of_memory(Status status) override { return status.error == ENOMEM; }
 
   Status allocate_host(std::size_t size, std::byte*& memory) override;
   void free_host(std::byte* memory, std::size_t size) override;

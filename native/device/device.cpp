@@ -51,6 +51,7 @@ Status Device::open(const DeviceConfig& config) {
     host_cache_ = {address_of(memory), size};
   }
   ResidencyConfig paging;
+  paging.parks_unpinned = config.parks_unpinned;
   paging.host_cache = host_cache_;
   EBBTIDE_TRY(residency_.emplace(driver_->memory(), ledger_).open(paging));
   pool_.emplace(PoolConfig{space_, config.growth_unit, config.persistent_growth_unit,

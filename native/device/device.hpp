@@ -33,7 +33,7 @@ class Device final : private PoolOwner {
   // Waits for calls under way and for the streams, and gives up the lower tiers. Pinned pages stay
   // as they are. From then on only unpinning, writing back and freeing work.
   void close();
-  bool is_forked() const { return !is_original_[0]; }
+  bool is_forked() const { return is_original_.size() != 0 && !is_original_[0]; }
 
   Driver& driver() { return *driver_; }
   Residency& residency() { return *residency_; }
@@ -88,8 +88,8 @@ class Device final : private PoolOwner {
   // kInvalid if a dirty page is pinned.
   Outcome write_back(Range range);
   Outcome resident_bytes(Range range, std::size_t& bytes);
-  // Whole pages of a block that is not adopted, which then take no memory until written.
-  Outcome zero_pages(Range range);
+  // The caller pins what is adopted or not a whole page. The rest takes no memory until written.
+  Outcome zero(Range range);
   // Zeroes the free ranges that no stream can still touch.
   Outcome zero_idle();
   // Gives frames that hold nothing live back to the system, and idle slabs back to the space.

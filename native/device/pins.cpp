@@ -173,7 +173,7 @@ Outcome Device::resident_bytes(Range range, std::size_t& bytes) {
   return {};
 }
 
-Outcome Device::zero_pages(Range range) {
+Outcome Device::zero(Range range) {
   const Call call(*this);
   EBBTIDE_CHECK(call.open());
   poll();

@@ -18,6 +18,7 @@ struct DeviceConfig {
   std::size_t growth_unit = 256 * kMiB;
   std::size_t persistent_growth_unit = 0;  // 0: the same
   int numa_node = -1;
+  bool parks_unpinned = false;  // for tests: any touch outside a pin is then fatal
 };
 
 enum class Refusal : std::uint8_t {

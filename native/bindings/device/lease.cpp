@@ -1,0 +1,141 @@
+#include "bindings/device/lease.hpp"
+
+#include <algorithm>
+
+namespace ebbtide::bindings {
+
+Tenancy::~Tenancy() {
+  // In a fork its locks may be held, and its threads are gone.
+  if (device->is_forked()) new std::shared_ptr<Device>(std::move(device));
+}
+
+void Tenancy::keep(std::shared_ptr<void> thing, StreamPoint until) {
+  kept_.emplace_back(std::move(thing), until);
+  drop_finished();
+}
+
+void Tenancy::drop_finished() {
+  // Dropping a thing can run Python, which may come back here.
+  std::vector<std::shared_ptr<void>> finished;
+  std::vector<StreamId> busy;
+  std::erase_if(kept_, [&](auto& entry) {
+    const StreamPoint until = entry.second;
+    if (std::ranges::count(busy, until.stream) != 0) return false;
+    bool complete = false;
+    if (device->query(until, complete).ok() && complete) {
+      finished.push_back(entry.first);
+      return true;
+    }
+    busy.push_back(until.stream);
+    return false;
+  });
+}
+
+Outcome Tenancy::end_leases() {
+  drop_finished();
+  closed = true;
+  Outcome first_failure;
+  std::vector<nb::object> memories;  // dropped once the list is no longer walked
+  for (Lease* next = newest; next != nullptr;) {
+    Lease& lease = *std::exchange(next, next->older);
+    if (lease.users != 0) continue;
+    if (const Outcome ended = lease.end(); first_failure.ok()) first_failure = ended;
+    if (lease.memory.is_valid()) memories.push_back(std::move(lease.memory));
+  }
+  return first_failure;
+}
+
+Lease::Lease(std::shared_ptr<Tenancy> owner, Origin origin, const Block& block, std::size_t size)
+    : tenancy(std::move(owner)),
+      origin(origin),
+      stream(block.stream),
+      block(block.range),
+      size(size),
+      serial(tenancy->device->pin_serial()),
+      older(std::exchange(tenancy->newest, this)) {
+  if (older != nullptr) older->newer = this;
+}
+
+Outcome Lease::end() {
+  if (tenancy == nullptr) return {};
+  Outcome outcome;
+  if (origin == Origin::kAllocated) outcome = tenancy->device->free(block.start);
+  if (origin == Origin::kAdopted) outcome = tenancy->device->free_adopted(block);
+  forget();
+  return outcome;
+}
+
+void Lease::forget() {
+  (newer != nullptr ? newer->older : tenancy->newest) = older;
+  if (older != nullptr) older->newer = newer;
+  tenancy.reset();
+}
+
+Use::~Use() {
+  if (lease_ != nullptr && --lease_->users == 0 && lease_->tenancy->closed) {
+    static_cast<void>(lease_->end());
+  }
+}
+
+void Pin::add(const std::shared_ptr<Lease>& lease, Range part, Access access) {
+  uses_.emplace_back(lease);
+  requests_.push_back({lease->origin == Origin::kBorrowed ? Range{} : part, access});
+}
+
+std::vector<StreamPoint> Pin::hazards() const {
+  std::vector<StreamPoint> points;
+  for (const Use& use : uses_) {
+    // Only a stream's own blocks are handed out again before their last work is done.
+    if (use->stream == kNoStream || use->stream == stream_) continue;
+    std::ranges::copy(tenancy_->device->pins_on(use->block, use->serial),
+                      std::back_inserter(points));
+  }
+  return points;
+}
+
+std::size_t Pin::bytes() const {
+  std::vector<Range> ranges;
+  ranges.reserve(requests_.size());
+  for (const PinRequest& request : requests_) ranges.push_back(request.range);
+  std::ranges::sort(ranges, {}, &Range::start);
+  std::size_t bytes = 0;
+  Address end = 0;
+  for (const Range& range : ranges) {
+    bytes += Range::between(std::max(range.start, end), range.end()).size;
+    end = std::max(end, range.end());
+  }
+  return bytes;
+}
+
+Outcome Pin::acquire() {
+  tenancy_->drop_finished();
+  EBBTIDE_CHECK(without_gil([&] { return tenancy_->device->pin(requests_, Patience::kNone); }));
+  acquired_ = true;
+  for (std::size_t index = 0; index < uses_.size(); ++index) {
+    uses_[index]->pinned_bytes += requests_[index].range.size;
+  }
+  return {};
+}
+
+void Pin::release() {
+  const std::shared_ptr<Tenancy> tenancy = std::move(tenancy_);
+  std::vector<Use> uses = std::move(uses_);
+  if (!std::exchange(acquired_, false)) return;
+  for (std::size_t index = 0; index < uses.size(); ++index) {
+    uses[index]->pinned_bytes -= requests_[index].range.size;
+  }
+  Device& device = *tenancy->device;
+  StreamPoint point;
+  if (stream_ != kNoStream) static_cast<void>(device.record(stream_, point));
+  if (point.stream == kNoStream) return device.unpin(requests_);  // or closed, and so finished
+
+  device.unpin_after(requests_, point);
+  for (Use& use : uses) {
+    const bool pool_holds_it =
+        use->origin == Origin::kAllocated &&
+        (use->stream == stream_ || device.record_use(use->block.start, point).ok());
+    if (!pool_holds_it) tenancy->keep(std::make_shared<Use>(std::move(use)), point);
+  }
+}
+
+}  // namespace ebbtide::bindings

@@ -1,0 +1,201 @@
+"""What a device, its buffers and its streams share: the native core, and its refusals in words."""
+
+import errno
+import os
+import threading
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from ebbtide import _device
+from ebbtide._errors import AlreadyAllocated, Closed, Error, NotAllocated, OutOfMemory
+from ebbtide._pressure import watch
+from ebbtide._sizes import MIB, format_size
+from ebbtide._totals import Holder
+
+if TYPE_CHECKING:
+    from ebbtide._streams import Stream
+    from ebbtide._worker import Worker
+
+Point = tuple[int, int]  # a stream's number, and a ticket
+
+_HOLDERS_SHOWN = 5
+
+
+class Engine(_device.Core):
+    """It refers to no buffer and no stream, so dropping those needs no garbage collection."""
+
+    def __init__(self, name: str, kind: str, index: int) -> None:
+        super().__init__()
+        self.name = name
+        self.index = index
+        self.pid = os.getpid()
+        found, self.warning = self.connect(kind, index)
+        if not found:
+            raise Error(f"cannot open {name!r}: {self.warning}")
+        (
+            self.page_size,
+            self.smallest_page_size,
+            self.alignment,
+            self.host_addressable,
+            self.dlpack_type,
+            self.free_bytes,
+            self.installed_bytes,
+        ) = self.traits()
+        self.is_open = False
+        self.spill_dir: Path | None = None
+        self.spill_remedy = "raise spill_limit or host_cache"
+        self.lock = threading.RLock()  # over `closing` and `workers`; never held while waiting
+        self.closing = False
+        self.workers: dict[int, Worker] = {}
+        self._unwatched_bytes = 16 * MIB  # too little to be worth a thread
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self.pid
+
+    def current_worker(self) -> "Worker | None":
+        """The worker of one of this device's streams, if that is the calling thread."""
+        thread = threading.current_thread()
+        return next((each for each in list(self.workers.values()) if each.thread is thread), None)
+
+    def pin(
+        self, parts: list[tuple[Any, int, int, bool]], stream: "Stream | None", number: int
+    ) -> _device.Pin:
+        """`parts` are a buffer, an offset, a size, and whether it is to be written."""
+        pin = _device.pin(self, parts, stream, number)
+        if self._unwatched_bytes > 0 and self.host_addressable:
+            self._unwatched_bytes -= sum(part[2] for part in parts)
+            if self._unwatched_bytes <= 0:
+                watch.add(self)
+        return pin
+
+    def wait(self, point: Point) -> None:
+        worker = self.current_worker()
+        if worker is not None and worker.number == point[0] and not self.reached(*point, False):
+            raise Error(
+                "a task cannot wait for its own stream, which would be waiting for the task"
+            )
+        while not self.reached(*point, True):
+            pass
+
+    def holders(self) -> list[Holder]:
+        groups: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
+        for name, tag, size, pinned in self.leases():
+            sums = groups[name, tag]
+            sums[:] = sums[0] + 1, sums[1] + size, sums[2] + pinned
+        holders = [
+            Holder(name=name, tag=tag, buffers=count, used_bytes=size, pinned_bytes=pinned)
+            for (name, tag), (count, size, pinned) in groups.items()
+        ]
+        return sorted(holders, key=lambda holder: (-holder.used_bytes, holder.name, holder.tag))
+
+    # The native code calls the rest.
+
+    def avoid(self, points: list[Point], stream: "Stream | None") -> None:
+        """Orders a pin after the work of its blocks' earlier owners."""
+        worker = self.current_worker()
+        for point in points:
+            if stream is not None:
+                stream._follow(point)
+            elif worker is None or worker.number != point[0]:
+                self.wait(point)
+
+    def refused(self, why: str, code: int, detail: str, request: int) -> None:
+        """Raises, or returns once it is worth trying again."""
+        if why == "closed":
+            raise Closed(f"the device {self.name!r} is closed")
+        if why == "forked":
+            raise Error(
+                f"the device {self.name!r} belongs to process {self.pid}, and cannot be used in a "
+                "fork of it; open a new device here, or start workers with 'spawn'"
+            )
+        if why in ("would wait", "over budget") and self._wait_for_room(why, request):
+            return
+        raise self._error(why, code, detail, request)
+
+    def not_allocated(self, name: str, size: int) -> NoReturn:
+        raise NotAllocated(f"{describe(name, size)} has been freed, or was never allocated")
+
+    def already_allocated(self, name: str, size: int) -> NoReturn:
+        raise AlreadyAllocated(f"{describe(name, size)} already has memory; free it first")
+
+    def read_only(self, name: str) -> NoReturn:
+        raise ValueError(
+            f"{repr(name) if name else 'the buffer'} is over read-only memory; pin it with read=, "
+            "or view it with writable=False"
+        )
+
+    def _wait_for_room(self, why: str, request: int) -> bool:
+        # A task that waited for another stream could be just what that stream waits for.
+        in_task = self.current_worker() is not None
+        if why == "would wait":
+            point = self.oldest_pin()
+            if point is not None and not in_task:
+                self.wait(point)
+            return point is None or not in_task
+        if in_task or not 0 < request <= self.budget():
+            return False
+        return any(worker.wait_for_views() for worker in list(self.workers.values()))
+
+    def _error(self, why: str, code: int, detail: str, request: int) -> Error:
+        spill_file = f"the spill file in {str(self.spill_dir)!r}"
+        match why:
+            case "over budget" | "would wait":
+                return self._out_of_budget(request)
+            case "over capacity":
+                return self._out_of_memory(
+                    request,
+                    f"its budget, host cache and spill file hold {format_size(self.capacity())}",
+                    f"free some buffers, or {self.spill_remedy}",
+                )
+            case "no addresses":
+                return self._out_of_memory(
+                    request, "it has run out of addresses or streams", "free some buffers"
+                )
+            case "spill write" if code in (errno.ENOSPC, errno.EDQUOT):
+                return self._out_of_memory(
+                    request,
+                    f"{spill_file} cannot grow ({os.strerror(code)})",
+                    "make room on that disk, or choose another spill_dir",
+                )
+            case "spill write" | "spill read":
+                return Error(f"cannot {why.split()[1]} {spill_file}: {os.strerror(code)}")
+            case "checksum":
+                return Error(f"{spill_file} returned other bytes than it was given")
+            case "descriptor":
+                return Error(f"the device {self.name!r} cannot use its files: {os.strerror(code)}")
+            case "driver" | "driver full" if not self.is_open:
+                return Error(f"cannot open {self.name!r}: {detail}")
+            case "driver full":
+                return self._out_of_memory(request, detail, "lower the budget")
+        return Error(f"the device {self.name!r} failed: {detail or 'invalid request'}")
+
+    def _out_of_budget(self, request: int) -> OutOfMemory:
+        if request > self.budget():
+            remedy = "raise the budget, or work in smaller pieces"
+            return self._out_of_memory(request, "that is more than its whole budget", remedy)
+        return self._out_of_memory(
+            request,
+            f"too few of its pages, {format_size(self.page_size)} each, are free of pins",
+            "drop views and pins that are no longer needed, or raise the budget",
+        )
+
+    def _out_of_memory(self, request: int, cause: str, remedy: str) -> OutOfMemory:
+        budget, pinned = self.budget(), self.totals()["pinned_bytes"]
+        holders = sorted(self.holders(), key=lambda each: -each.pinned_bytes)[:_HOLDERS_SHOWN]
+        wanted = f"room for {format_size(request)}" if request else "room"
+        largest = f" Largest holders: {', '.join(map(str, holders))}." if holders else ""
+        return OutOfMemory(
+            f"the device {self.name!r} has no {wanted}: {cause}. The budget is "
+            f"{format_size(budget)}, with {format_size(pinned)} pinned.{largest} "
+            f"{remedy[0].upper()}{remedy[1:]}.",
+            request,
+            budget,
+            pinned,
+            holders,
+        )
+
+
+def describe(name: str, size: int) -> str:
+    return f"the buffer {name!r}" if name else f"this buffer of {format_size(size)}"
