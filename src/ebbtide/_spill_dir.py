@@ -39,8 +39,8 @@ def best_spill_dir(candidates: Iterable[Path], mounts: Sequence[Mount]) -> Path:
         raise UsageError(f"found no place to spill to: {tried}; {_REMEDY}")
 
     def drawbacks(directory: Path) -> tuple[bool, bool]:
-        mount = _mount_of(directory, mounts)
-        remote = mount is not None and mount.filesystem in _NETWORK_FILESYSTEMS
+        mount = mount_of(directory, mounts)
+        remote = mount is not None and is_remote(mount)
         return shutil.disk_usage(directory).free < _ROOMY, remote
 
     return min(usable, key=drawbacks).resolve()
@@ -61,6 +61,15 @@ def choose_spill_limit(request: str | None, option: str, directory: Path) -> int
     return limit
 
 
+def mount_of(directory: Path, mounts: Sequence[Mount]) -> Mount | None:
+    device = directory.stat().st_dev
+    return next((mount for mount in mounts if mount.device == device), None)
+
+
+def is_remote(mount: Mount) -> bool:
+    return mount.filesystem in _NETWORK_FILESYSTEMS
+
+
 def _usual_places() -> list[Path]:
     places = (
         os.environ.get("TMPDIR"),
@@ -75,7 +84,7 @@ def _usual_places() -> list[Path]:
 
 def _objection(directory: Path, mounts: Sequence[Mount]) -> str | None:
     try:
-        mount = _mount_of(directory, mounts)
+        mount = mount_of(directory, mounts)
         if not directory.is_dir():
             return "is not a directory"
         if mount is not None and (medium := _ram_medium(mount)):
@@ -92,8 +101,3 @@ def _ram_medium(mount: Mount) -> str | None:
     if mount.filesystem in _RAM_FILESYSTEMS:
         return mount.filesystem
     return mount.source if mount.source.startswith(_RAM_DEVICES) else None
-
-
-def _mount_of(directory: Path, mounts: Sequence[Mount]) -> Mount | None:
-    device = directory.stat().st_dev
-    return next((mount for mount in mounts if mount.device == device), None)
