@@ -1,6 +1,7 @@
 #include "guest/descriptors.hpp"
 
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -24,10 +25,7 @@ Descriptor* ours_at(int number) {
 
 // False, with errno set, if the number cannot be given up.
 bool make_way(int source, int target) {
-  if (ours_at(source) != nullptr) {
-    errno = EBADF;
-    return false;
-  }
+  if (ours_at(source) != nullptr) return true;  // the call will fail
   Descriptor* descriptor = ours_at(target);
   // The child of a vfork has its own descriptors but our memory, and is about to exec.
   if (descriptor == nullptr || is_vfork_child()) return true;
@@ -42,11 +40,9 @@ bool make_way(int source, int target) {
 
 }  // namespace
 
-HOOK(int, close, (int number)) {
-  if (ours_at(number) == nullptr) return NEXT(close)(number);
-  errno = EBADF;
-  return -1;
-}
+int shielded(int number) { return ours_at(number) == nullptr ? number : -1; }
+
+HOOK(int, close, (int number)) { return NEXT(close)(shielded(number)); }
 
 HOOK(int, close_range, (unsigned first, unsigned last, int flags)) {
   const auto close_all = [&](unsigned low, unsigned high) {
@@ -65,19 +61,22 @@ HOOK(int, close_range, (unsigned first, unsigned last, int flags)) {
 }
 
 HOOK(void, closefrom, (int first)) {
-  if (!has_joined()) return NEXT(closefrom)(first);
   int last_kept = first - 1;
-  for (const Descriptor* descriptor : ours()) last_kept = std::max(last_kept, descriptor->number());
+  if (has_joined()) {
+    for (const Descriptor* kept : ours()) last_kept = std::max(last_kept, kept->number());
+  }
+  // Before glibc 2.34, this hook stands in front of libbsd's, which RTLD_NEXT may not reach.
+  if (IS_MISSING(closefrom)) last_kept = std::max(last_kept, getdtablesize());
   for (int number = first; number <= last_kept; ++number) hook_close(number);
   NEXT(closefrom)(last_kept + 1);
 }
 
 HOOK(int, dup2, (int source, int target)) {
-  return make_way(source, target) ? NEXT(dup2)(source, target) : -1;
+  return make_way(source, target) ? NEXT(dup2)(shielded(source), target) : -1;
 }
 
 HOOK(int, dup3, (int source, int target, int flags)) {
-  return make_way(source, target) ? NEXT(dup3)(source, target, flags) : -1;
+  return make_way(source, target) ? NEXT(dup3)(shielded(source), target, flags) : -1;
 }
 
 }  // namespace ebbtide::guest

@@ -1,10 +1,13 @@
-// To the program, the guest's descriptors are not there: closing one fails, closing a range skips
-// them, and one whose number the program wants moves aside.
+// To the program, the guest's descriptors are not there: closing or changing one fails, closing a
+// range skips them, and one whose number the program wants moves aside.
 #pragma once
 
 #include "guest/hook.hpp"
 
 namespace ebbtide::guest {
+
+// The number to give the kernel in the program's name: for one of ours, one that it will refuse.
+int shielded(int number);
 
 EXPORT(int, close, (int))
 EXPORT(int, close_range, (unsigned, unsigned, int))

@@ -1,12 +1,12 @@
 #include "guest/exec.hpp"
 
 #include <alloca.h>
-#include <dlfcn.h>
 #include <spawn.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdarg>
+#include <cstdio>
 #include <cstring>
 #include <string_view>
 
@@ -18,7 +18,7 @@ namespace {
 using List = char* const*;
 
 constexpr std::string_view kPreload = "LD_PRELOAD";
-const char* library_path = nullptr;
+const char* own_path = nullptr;
 
 // Pins would never be released after a vfork, so managed strings are copied instead. The copy
 // belongs to the thread: a vfork child that execs leaves it for its parent's next call to free.
@@ -107,7 +107,7 @@ class Launch {
     }
     if (adds_preload) {
       const std::string_view others = preload_ != nullptr ? preload_ : "";
-      append(join({kPreload, "=", library_path, others.empty() ? "" : ":", others}));
+      append(join({kPreload, "=", own_path, others.empty() ? "" : ":", others}));
     }
     if (is_environment && lacks_job_) append(join({kJobVariable, "=", job_reference()}));
     return reinterpret_cast<List>(table);
@@ -129,9 +129,20 @@ class Launch {
   std::size_t used_ = 0;
 };
 
-int no_memory() {
-  errno = ENOMEM;
-  return -1;
+// For libc's own spawning, which reads the environment with every signal blocked.
+void wire_environment() {
+  constexpr const char* kPurpose = "the environment";
+  wire_or_stop(environ, entries(environ).size_bytes() + sizeof(char*), kPurpose);
+  for (const char* entry : entries(environ)) {
+    if (is_managed(entry)) wire_or_stop(entry, std::strlen(entry) + 1, kPurpose);
+  }
+}
+
+template <class Run>
+auto with_shell(const char* command, Run run) {
+  wire_environment();
+  const Pins pins(command, is_managed(command) ? std::strlen(command) + 1 : 0);
+  return run();
 }
 
 // Gathers the arguments of execl() and its like. `run` also gets what follows their null.
@@ -151,16 +162,12 @@ int with_list(const char* first, va_list rest, Run run) {
 
 }  // namespace
 
-void remember_preload() {
-  Dl_info library{};
-  dladdr(static_cast<const void*>(&library_path), &library);
-  library_path = library.dli_fname;
-}
+void remember_preload() { own_path = library_path(); }
 
 #define HOOK_EXEC(name)                                                                   \
   HOOK(int, name, (const char* path, List arguments, List environment)) {                 \
     const Launch launch(path, arguments, environment);                                    \
-    return launch.failed ? no_memory()                                                    \
+    return launch.failed ? fail(ENOMEM)                                                   \
                          : NEXT(name)(launch.path, launch.arguments, launch.environment); \
   }
 HOOK_EXEC(execve)
@@ -175,13 +182,13 @@ HOOK(int, execvp, (const char* file, List arguments)) {
 
 HOOK(int, fexecve, (int file, List arguments, List environment)) {
   const Launch launch("", arguments, environment);
-  return launch.failed ? no_memory() : NEXT(fexecve)(file, launch.arguments, launch.environment);
+  return launch.failed ? fail(ENOMEM) : NEXT(fexecve)(file, launch.arguments, launch.environment);
 }
 
 HOOK(int, execveat,
      (int directory, const char* path, List arguments, List environment, int flags)) {
   const Launch launch(path, arguments, environment);
-  if (launch.failed) return no_memory();
+  if (launch.failed) return fail(ENOMEM);
   return static_cast<int>(sys::gate(SYS_execveat, long{directory}, launch.path, launch.arguments,
                                     launch.environment, long{flags}));
 }
@@ -207,11 +214,19 @@ HOOK_EXEC_LIST(execle, hook_execve(path, list, following))
     Pins pins(actions, sizeof *actions); /* the child reads these with signals blocked */ \
     pins.add(attributes, sizeof *attributes);                                             \
     pins.add(child, sizeof *child);                                                       \
+    wire_environment();                                                                   \
     if (launch.failed) return ENOMEM;                                                     \
     return NEXT(name)(child, launch.path, actions, attributes, launch.arguments,          \
                       launch.environment);                                                \
   }
 HOOK_SPAWN(posix_spawn)
 HOOK_SPAWN(posix_spawnp)
+
+HOOK(int, system, (const char* command)) {
+  return with_shell(command, [&] { return NEXT(system)(command); });
+}
+HOOK(FILE*, popen, (const char* command, const char* mode)) {
+  return with_shell(command, [&] { return NEXT(popen)(command, mode); });
+}
 
 }  // namespace ebbtide::guest

@@ -7,6 +7,7 @@
 #include <sys/types.h>
 
 #include <optional>
+#include <span>
 
 #include "base/mapped_array.hpp"
 #include "base/sync.hpp"
@@ -18,6 +19,9 @@ class FileMappings {
   // Null if the mapping is better left to the kernel.
   void* adopt(std::size_t size, int descriptor, off_t offset);
   void unmap(Range range);
+  // mremap() for a mapping that cannot stay: it becomes the kernel's, and is no longer paged.
+  // Null unless the range is all that is left of a mapping, from its start, and none is wired.
+  std::optional<void*> move_out(Range range, std::size_t new_size, int flags, void* target);
   // Where the file's own bytes for this address can be read, if it lies in a mapping.
   std::optional<Address> original(Address address);
 
@@ -31,6 +35,8 @@ class FileMappings {
     Address original;  // a second, read-only mapping of `whole`
   };
 
+  std::span<Piece> pieces() { return {pieces_.data(), count_}; }
+  std::size_t pieces_of(Range whole);
   bool add(const Piece& piece);
 
   Mutex lock_;

@@ -1,7 +1,9 @@
 // Replacing a libc function, and reaching the one replaced.
 #pragma once
 
+#include <array>
 #include <atomic>
+#include <cerrno>
 
 namespace ebbtide::guest {
 
@@ -21,6 +23,23 @@ struct alignas(16) Hook {
 void resolve_hooks();
 // libc's dlsym, which is hooked too.
 void* look_up(void* handle, const char* name);
+// Stands for a function that this libc lacks.
+long missing_from_this_libc();
+// Where this library was loaded from.
+const char* library_path();
+
+// The x86-64 and AArch64 conventions let any function of integers and pointers, variadic or not,
+// be called with six words. A hook that only passes them on needs no signature.
+using Words = std::array<long, 6>;
+using Function = long (*)(long, long, long, long, long, long);
+#define SIX_WORDS (long a, long b, long c, long d, long e, long f)
+
+// Fails as libc does.
+template <class Result = int>
+Result fail(int error) {
+  errno = error;
+  return (Result)-1;
+}
 
 }  // namespace ebbtide::guest
 
@@ -36,3 +55,4 @@ void* look_up(void* handle, const char* name);
   result hook_##name parameters
 
 #define NEXT(name) (reinterpret_cast<decltype(&hook_##name)>(link_##name.next()))
+#define IS_MISSING(name) (link_##name.next() == reinterpret_cast<void*>(&missing_from_this_libc))

@@ -1,9 +1,13 @@
 // The read and write families.
 #include "guest/io.hpp"
 
+#include <alloca.h>
 #include <fcntl.h>
 #include <sys/syscall.h>
 
+#include <cstdlib>
+
+#include "guest/descriptors.hpp"
 #include "guest/pins.hpp"
 #include "guest/transfer.hpp"
 
@@ -27,21 +31,22 @@ ssize_t vectored(int descriptor, Direction direction, const iovec* buffers, long
 
 }  // namespace
 
-#define HOOK_PLAIN(name, Buffer, direction)                                               \
-  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size)) {                      \
-    return transfer_buffer(                                                               \
-        descriptor, direction, start, size,                                               \
-        [&](void* at, size_t part, size_t) { return NEXT(name)(descriptor, at, part); }); \
+#define HOOK_PLAIN(name, Buffer, direction)                                     \
+  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size)) {            \
+    return transfer_buffer(descriptor, direction, start, size,                  \
+                           [&](void* at, size_t part, size_t) {                 \
+                             return NEXT(name)(shielded(descriptor), at, part); \
+                           });                                                  \
   }
 HOOK_PLAIN(read, void*, Direction::kIn)
 HOOK_PLAIN(write, const void*, Direction::kOut)
 
-#define HOOK_POSITIONAL(name, Buffer, direction)                                              \
-  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size, off_t offset)) {            \
-    return transfer_buffer(descriptor, direction, start, size,                                \
-                           [&](void* at, size_t part, size_t done) {                          \
-                             return NEXT(name)(descriptor, at, part, advanced(offset, done)); \
-                           });                                                                \
+#define HOOK_POSITIONAL(name, Buffer, direction)                                      \
+  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size, off_t offset)) {    \
+    return transfer_buffer(                                                           \
+        descriptor, direction, start, size, [&](void* at, size_t part, size_t done) { \
+          return NEXT(name)(shielded(descriptor), at, part, advanced(offset, done));  \
+        });                                                                           \
   }
 HOOK_POSITIONAL(pread, void*, Direction::kIn)
 HOOK_POSITIONAL(pread64, void*, Direction::kIn)
@@ -61,12 +66,12 @@ HOOK(ssize_t, __pread64_chk,
 
 // `parameters` and `arguments` continue the lists after the count.
 #define COMMA_LIST(...) __VA_OPT__(, ) __VA_ARGS__
-#define HOOK_VECTORED(name, direction, parameters, arguments)                                    \
-  HOOK(ssize_t, name, (int descriptor, const iovec* buffers, int count COMMA_LIST parameters)) { \
-    return vectored(descriptor, direction, buffers, count,                                       \
-                    [&](const iovec* window, int parts, [[maybe_unused]] size_t done) {          \
-                      return NEXT(name)(descriptor, window, parts COMMA_LIST arguments);         \
-                    });                                                                          \
+#define HOOK_VECTORED(name, direction, parameters, arguments)                                      \
+  HOOK(ssize_t, name, (int descriptor, const iovec* buffers, int count COMMA_LIST parameters)) {   \
+    return vectored(descriptor, direction, buffers, count,                                         \
+                    [&](const iovec* window, int parts, [[maybe_unused]] size_t done) {            \
+                      return NEXT(name)(shielded(descriptor), window, parts COMMA_LIST arguments); \
+                    });                                                                            \
   }
 HOOK_VECTORED(readv, Direction::kIn, (), ())
 HOOK_VECTORED(writev, Direction::kOut, (), ())
@@ -100,6 +105,12 @@ HOOK(ssize_t, getrandom, (void* start, size_t size, unsigned flags)) {
 HOOK(void, arc4random_buf, (void* start, size_t size)) {
   const auto fill = [](void* at, size_t part, size_t) {
     NEXT(arc4random_buf)(at, part);
+    // Before glibc 2.36, this hook stands in front of libbsd's, which RTLD_NEXT may not reach.
+    for (size_t done = 0; IS_MISSING(arc4random_buf) && done < part;) {
+      const long got = sys::call(SYS_getrandom, address_of(at) + done, part - done, 0);
+      if (got < 0 && got != -EINTR) std::abort();
+      done += std::max(got, 0L);
+    }
     return static_cast<ssize_t>(part);
   };
   transfer_buffer(-1, Direction::kIn, start, size, fill, Cutting::kFile);
@@ -110,13 +121,14 @@ HOOK(void, arc4random_buf, (void* start, size_t size)) {
   HOOK(ssize_t, name,                                                                      \
        (pid_t other, const iovec* ours, long count, const iovec* theirs, long their_count, \
         long flags)) {                                                                     \
-    const Pins list(theirs, their_count * sizeof(iovec));                                  \
-    return vectored(                                                                       \
-        -1, direction, ours, count,                                                        \
-        [&](const iovec* window, long parts, size_t) {                                     \
-          return NEXT(name)(other, window, parts, theirs, their_count, flags);             \
-        },                                                                                 \
-        Cutting::kMessage);                                                                \
+    const std::span<const iovec> remote = buffers_of(theirs, their_count);                 \
+    if (remote.empty()) return NEXT(name)(other, ours, count, theirs, their_count, flags); \
+    auto* rest = static_cast<iovec*>(alloca(remote.size_bytes()));                         \
+    const auto call = [&](const iovec* window, long parts, size_t done) {                  \
+      const auto left = static_cast<long>(cut(remote, done, SIZE_MAX, rest).size());       \
+      return NEXT(name)(other, window, parts, rest, left, flags);                          \
+    };                                                                                     \
+    return vectored(-1, direction, ours, count, call, Cutting::kFile);                     \
   }
 HOOK_BETWEEN_PROCESSES(process_vm_readv, Direction::kIn)
 HOOK_BETWEEN_PROCESSES(process_vm_writev, Direction::kOut)

@@ -13,12 +13,6 @@ namespace {
 
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 
-template <class Result = int>
-Result fail(int error) {
-  errno = error;
-  return (Result)-1;
-}
-
 bool is_page_aligned(const void* start) { return address_of(start) % sys::page_size() == 0; }
 
 Range in_base_pages(const void* start, size_t size) {
@@ -31,20 +25,53 @@ bool is_adoptable(const void* start, size_t size, int protection, int flags) {
          size >= smallest_managed.load(std::memory_order_relaxed);
 }
 
-// MADV_DONTNEED: a file's pages go back to the file's bytes, and others to zeros.
-int reset_contents(Range range) {
+// Calls `visit` for the part of the range in each of the engine's pages, until one fails.
+template <class Visit>
+int for_each_part(Range range, const Visit& visit) {
   const std::size_t page = guest().page_size();
   for (Address start = round_down(range.start, page); start < range.end(); start += page) {
-    const Range part = range.overlap({start, page});
-    if (guest().residency.is_wired(part)) {
-      const long result = sys::call(SYS_madvise, part.start, part.size, MADV_DONTNEED);
-      if (result < 0) return fail(static_cast<int>(-result));
-    } else if (const std::optional<Address> original = guest().mappings.original(part.start)) {
-      if (EngineCall()->shows_file(part.start)) continue;
-      std::memcpy(bytes_at(part.start), bytes_at(*original), part.size);
-    } else {
-      require(EngineCall()->zero(part));
+    if (visit(range.overlap({start, page})) != 0) return -1;
+  }
+  return 0;
+}
+
+// For a call that undoes or flushes what only a wired page can have.
+template <class Call>
+int on_wired_parts(const void* start, size_t size, const Call& call) {
+  return for_each_part(in_base_pages(start, size), [&](Range part) {
+    return guest().residency.is_wired(part) ? call(bytes_at(part.start), part.size) : 0;
+  });
+}
+
+// The program's own mapping may replace a part of its own block, but not addresses that are free.
+bool may_map_over(const void* start, size_t size, const char* call) {
+  if (!is_managed(start)) return true;
+  const Range range = in_base_pages(start, size);
+  const auto is_free = [](Range part) {
+    const std::size_t page = (part.start - arena().start) / guest().page_size();
+    return guest().residency.occupancy().use(page).dead() ? -1 : 0;
+  };
+  if (range.size >= size && for_each_part(range, is_free) == 0) return wire(start, size, call);
+  static std::atomic<bool> said;
+  say_once(said, "refused a fixed mapping over paged addresses that the program has given up.");
+  return false;
+}
+
+// MADV_DONTNEED: a file's pages go back to the file's bytes, and others to zeros.
+int reset_contents(Range part) {
+  const bool wired = guest().residency.is_wired(part);
+  const std::optional<Address> original = guest().mappings.original(part.start);
+  if (original && !EngineCall()->shows_file(part.start)) {
+    if (wired) {  // the program may have protected it, and the kernel would give zeros
+      static std::atomic<bool> said;
+      say_once(said, "refused MADV_DONTNEED on a file's pages that were written, then protected.");
+      return fail(EINVAL);
     }
+    std::memcpy(bytes_at(part.start), bytes_at(*original), part.size);
+  } else if (wired) {
+    return static_cast<int>(sys::gate(SYS_madvise, part.start, part.size, long{MADV_DONTNEED}));
+  } else if (!original) {
+    require(EngineCall()->zero(part));
   }
   return 0;
 }
@@ -63,7 +90,7 @@ HOOK(void*, mmap,
   if (is_managed(start)) {
     if ((flags & MAP_FIXED_NOREPLACE) != 0) return fail<void*>(EEXIST);
     if ((flags & MAP_FIXED) == 0) start = nullptr;
-    if (!wire(start, size, "mmap(MAP_FIXED)")) return fail<void*>(ENOMEM);
+    if (!may_map_over(start, size, "mmap(MAP_FIXED)")) return fail<void*>(ENOMEM);
   }
   if ((flags & MAP_ANONYMOUS) != 0 && (protection & PROT_WRITE) != 0) note_unmanaged(size);
   // The next allocator maps memory while it starts, when a look-up would re-enter it.
@@ -88,14 +115,20 @@ HOOK(int, munmap, (void* start, size_t size)) {
 
 HOOK(void*, mremap, (void* start, size_t size, size_t new_size, int flags, void* target)) {
   const bool fixed = (flags & MREMAP_FIXED) != 0;
-  if (fixed && !wire(target, new_size, "mremap(MREMAP_FIXED)")) return fail<void*>(ENOMEM);
+  if (fixed && !may_map_over(target, new_size, "mremap(MREMAP_FIXED)")) return fail<void*>(ENOMEM);
   if (!is_managed(start)) return NEXT(mremap)(start, size, new_size, flags, target);
   if (!is_page_aligned(start) || new_size == 0) return fail<void*>(EINVAL);
   const Range old = in_base_pages(start, size);
   const Range kept = in_base_pages(start, new_size);
   if ((flags & ~MREMAP_MAYMOVE) != 0 || new_size > old.size) {
+    if ((flags & MREMAP_MAYMOVE) == 0) return fail<void*>(ENOMEM);
+    if (const std::optional<void*> moved =
+            guest().mappings.move_out(old, new_size, flags, target)) {
+      return *moved;
+    }
     static std::atomic<bool> said;
-    say_once(said, "refused mremap(): paged memory can shrink, but cannot grow or move.");
+    say_once(said,
+             "refused mremap(): of paged memory, only a whole file mapping can grow or move.");
     return fail<void*>(ENOMEM);
   }
   guest().mappings.unmap(Range::between(kept.end(), old.end()));
@@ -105,20 +138,45 @@ HOOK(void*, mremap, (void* start, size_t size, size_t new_size, int flags, void*
 HOOK(int, mprotect, (void* start, size_t size, int protection)) {
   if (!is_managed(start) || !is_page_aligned(start)) return NEXT(mprotect)(start, size, protection);
   // Readable and writable is how it all looks already.
-  if (protection == kReadWrite && !guest().residency.is_wired(in_base_pages(start, size))) return 0;
+  if (protection == kReadWrite) {
+    return on_wired_parts(
+        start, size, [](void* at, size_t part) { return NEXT(mprotect)(at, part, kReadWrite); });
+  }
   return wire(start, size, "mprotect()") ? NEXT(mprotect)(start, size, protection) : fail(ENOMEM);
+}
+
+HOOK(int, pkey_mprotect, (void* start, size_t size, int protection, int key)) {
+  if (key == -1) return hook_mprotect(start, size, protection);
+  if (!wire(start, size, "pkey_mprotect()")) return fail(ENOMEM);
+  return NEXT(pkey_mprotect)(start, size, protection, key);
+}
+
+HOOK(int, msync, (void* start, size_t size, int flags)) {
+  if (!is_managed(start) || !is_page_aligned(start)) return NEXT(msync)(start, size, flags);
+  return on_wired_parts(start, size,
+                        [&](void* at, size_t part) { return NEXT(msync)(at, part, flags); });
+}
+
+HOOK(int, mincore, (void* start, size_t size, unsigned char* states)) {
+  const Pins pins(states, size / sys::page_size() + 1);
+  return NEXT(mincore)(start, size, states);
 }
 
 HOOK(int, madvise, (void* start, size_t size, int advice)) {
   if (!is_managed(start) || !is_page_aligned(start)) return NEXT(madvise)(start, size, advice);
+  // Numbers that older headers lack.
+  constexpr int kDontNeedLocked = 24, kLastHint = 25;
   switch (advice) {
-    case MADV_DONTNEED: return reset_contents(in_base_pages(start, size));
+    case MADV_DONTNEED:
+    case kDontNeedLocked: return for_each_part(in_base_pages(start, size), reset_contents);
     case MADV_DONTFORK:
     case MADV_WIPEONFORK:
       return wire(start, size, "madvise()") ? NEXT(madvise)(start, size, advice) : fail(ENOMEM);
     case MADV_DOFORK:
-    case MADV_KEEPONFORK: return NEXT(madvise)(start, size, advice);
-    default: return 0;  // the rest are hints
+    case MADV_KEEPONFORK:
+      return on_wired_parts(start, size,
+                            [&](void* at, size_t part) { return NEXT(madvise)(at, part, advice); });
+    default: return advice >= 0 && advice <= kLastHint && advice != MADV_REMOVE ? 0 : fail(EINVAL);
   }
 }
 

@@ -12,6 +12,7 @@ EXPORT(void*, mmap, (void*, size_t, int, int, int, off_t))
 EXPORT(int, munmap, (void*, size_t))
 EXPORT(void*, mremap, (void*, size_t, size_t, int, void*))
 EXPORT(int, mprotect, (void*, size_t, int))
+EXPORT(int, msync, (void*, size_t, int))
 EXPORT(int, madvise, (void*, size_t, int))
 
 }  // namespace ebbtide::guest

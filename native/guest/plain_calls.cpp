@@ -1,10 +1,9 @@
 // Calls whose pointers lead to little: paths, structures, futexes. They are rarely managed, but a
 // program that carves its own objects out of a large block makes them so.
 //
-// Every hook here takes six words and passes them on, which the x86-64 and AArch64 conventions
-// allow for any function of integers and pointers, variadic or not. Its shape has one letter for
-// each argument:
+// A hook's shape has one letter for each argument:
 //   .        not a pointer
+//   #        a descriptor that the call changes or writes to
 //   s        a string
 //   p        a structure of up to a kilobyte
 //   P        the same, up to 16 KiB
@@ -13,21 +12,25 @@
 //   a to f   an array of poll requests, counted in argument 0 to 5
 //   A to F   an array of epoll events, likewise
 #include <poll.h>
+#include <pthread.h>
 #include <sys/epoll.h>
 
 #include <cstring>
 #include <string_view>
 
+#include "guest/descriptors.hpp"
 #include "guest/hook.hpp"
 #include "guest/pins.hpp"
 #include "guest/registration.hpp"
-#include "guest/signals.hpp"
+#include "guest/signal_masks.hpp"
 
 namespace ebbtide::guest {
 namespace {
 
-using Words = std::array<long, 6>;
-using Function = long (*)(long, long, long, long, long, long);
+// A buffer can be of any size, but none of these calls needs more of it.
+constexpr std::size_t kMostUsed = 4 * kMiB;
+
+constexpr bool is_pointer(char letter) { return letter != '.' && letter != '#'; }
 
 std::size_t size_at(char letter, const Words& words, const void* pointer) {
   // Counts are ints in most signatures, and the upper half of their register is anything.
@@ -48,8 +51,8 @@ __attribute__((noinline)) long call_pinned(Function next, std::string_view shape
     const char letter = shape[index];
     if (letter == 'm') {
       words[index] = sys::word(mask.emplace(static_cast<const sigset_t*>(pointer)).get());
-    } else if (letter != '.' && is_managed(pointer)) {
-      pins.add(pointer, size_at(letter, words, pointer),
+    } else if (is_pointer(letter) && is_managed(pointer)) {
+      pins.add(pointer, std::min(size_at(letter, words, pointer), kMostUsed),
                letter == 's' ? Access::kRead : Access::kWrite);
     }
   }
@@ -57,12 +60,13 @@ __attribute__((noinline)) long call_pinned(Function next, std::string_view shape
 }
 
 __attribute__((always_inline)) inline long forward(Function next, std::string_view shape,
-                                                   const Words& words) {
+                                                   Words words) {
   bool needs_care = false;
 #pragma GCC unroll 6
   for (std::size_t index = 0; index < shape.size(); ++index) {
+    if (shape[index] == '#') words[index] = shielded(static_cast<int>(words[index]));
     needs_care |=
-        shape[index] == 'm' || (shape[index] != '.' && is_managed(bytes_at(words[index])));
+        shape[index] == 'm' || (is_pointer(shape[index]) && is_managed(bytes_at(words[index])));
   }
   if (needs_care) [[unlikely]] {
     return call_pinned(next, shape, words);
@@ -72,7 +76,6 @@ __attribute__((always_inline)) inline long forward(Function next, std::string_vi
 
 }  // namespace
 
-#define SIX_WORDS (long a, long b, long c, long d, long e, long f)
 #define PLAIN(name, shape) \
   HOOK(long, name, SIX_WORDS) { return forward(NEXT(name), shape, {a, b, c, d, e, f}); }
 #define PLAIN_64(name, shape) PLAIN(name, shape) PLAIN(name##64, shape)
@@ -90,7 +93,12 @@ OPENING(openat, ".s", b) OPENING(openat64, ".s", b)
 OPENING(__openat_2, ".s", b) OPENING(__openat64_2, ".s", b)
 PLAIN_64(creat, "s") PLAIN_64(fopen, "s") PLAIN_64(freopen, "s") PLAIN(opendir, "s")
 PLAIN_64(scandir, "s") PLAIN_64(mkstemp, "p") PLAIN_64(mkostemp, "p") PLAIN_64(mkstemps, "p")
-PLAIN(mkdtemp, "p") PLAIN(memfd_create, "s") PLAIN(popen, "s") PLAIN(system, "s")
+PLAIN_64(mkostemps, "p") PLAIN(mkdtemp, "p") PLAIN(memfd_create, "s") PLAIN_64(scandirat, ".s")
+PLAIN(setmntent, "s") PLAIN(mq_open, "s..p") PLAIN(mq_unlink, "s") PLAIN(ftok, "s")
+PLAIN(name_to_handle_at, ".spp") PLAIN(open_by_handle_at, ".p")
+
+PLAIN(dup, "#") PLAIN(fdopen, "#") PLAIN_64(ftruncate, "#") PLAIN_64(fallocate, "#")
+PLAIN_64(fcntl, "#.p") PLAIN_64(lockf, "#")
 
 PLAIN_64(stat, "sp") PLAIN_64(lstat, "sp") PLAIN_64(fstat, ".p") PLAIN_64(fstatat, ".sp")
 PLAIN_64(__xstat, ".sp") PLAIN_64(__lxstat, ".sp") PLAIN_64(__fxstat, "..p")
@@ -99,7 +107,7 @@ PLAIN_64(statvfs, "s") PLAIN(access, "s") PLAIN(faccessat, ".s") PLAIN(eaccess, 
 PLAIN(euidaccess, "s") PLAIN(pathconf, "s")
 PLAIN(readlink, "s2") PLAIN(readlinkat, ".s3") PLAIN(__readlink_chk, "s2")
 PLAIN(__readlinkat_chk, ".s3") PLAIN(getcwd, "1") PLAIN(__getcwd_chk, "1") PLAIN(getdents64, ".2")
-PLAIN(ttyname_r, ".2") PLAIN(ptsname_r, ".2")
+PLAIN(ttyname_r, ".2") PLAIN(ptsname_r, ".2") PLAIN_64(getdirentries, ".2")
 
 PLAIN(chdir, "s") PLAIN(chroot, "s") PLAIN(mkdir, "s") PLAIN(mkdirat, ".s") PLAIN(rmdir, "s")
 PLAIN(unlink, "s") PLAIN(unlinkat, ".s") PLAIN(remove, "s") PLAIN(rename, "ss")
@@ -108,19 +116,21 @@ PLAIN(symlink, "ss") PLAIN(symlinkat, "s.s") PLAIN(mkfifo, "s") PLAIN(mkfifoat, 
 PLAIN(mknod, "s") PLAIN(mknodat, ".s") PLAIN(chmod, "s") PLAIN(fchmodat, ".s") PLAIN(chown, "s")
 PLAIN(lchown, "s") PLAIN(fchownat, ".s") PLAIN_64(truncate, "s") PLAIN(utime, "s")
 PLAIN(utimes, "s") PLAIN(utimensat, ".sp") PLAIN(futimens, ".p") PLAIN(inotify_add_watch, ".s")
+PLAIN(lutimes, "s") PLAIN(futimesat, ".s") PLAIN(lchmod, "s") PLAIN(__xmknod, ".s")
 PLAIN(getxattr, "ss3") PLAIN(lgetxattr, "ss3") PLAIN(fgetxattr, ".s3") PLAIN(setxattr, "ss3")
 PLAIN(lsetxattr, "ss3") PLAIN(fsetxattr, ".s3") PLAIN(listxattr, "s2") PLAIN(llistxattr, "s2")
 PLAIN(flistxattr, ".2") PLAIN(removexattr, "ss") PLAIN(lremovexattr, "ss") PLAIN(fremovexattr, ".s")
 
-PLAIN(pipe, "p") PLAIN(pipe2, "p") PLAIN(ioctl, "..P") PLAIN_64(fcntl, "..p")
-PLAIN_64(sendfile, "..p") PLAIN(splice, ".p.p") PLAIN(copy_file_range, ".p.p")
-PLAIN(eventfd_read, ".p") PLAIN(getentropy, "1") PLAIN(mincore, "..P")
+PLAIN(pipe, "p") PLAIN(pipe2, "p") PLAIN(ioctl, "..P") PLAIN(signalfd, ".p")
+PLAIN_64(sendfile, "#.p") PLAIN(splice, ".p#p") PLAIN(copy_file_range, ".p#p")
+PLAIN(eventfd_read, ".p") PLAIN(getentropy, "1") PLAIN(mq_getattr, ".p") PLAIN(mq_setattr, ".pp")
 PLAIN(mq_send, ".2") PLAIN(mq_timedsend, ".2..p") PLAIN(mq_receive, ".2.p")
 PLAIN(mq_timedreceive, ".2.pp") PLAIN(msgsnd, ".P") PLAIN(msgrcv, ".P") PLAIN(semop, ".P")
+PLAIN(semtimedop, ".P.p") PLAIN(semctl, "...P") PLAIN(shmctl, "..p") PLAIN(msgctl, "..p")
 
 PLAIN(socketpair, "...p") PLAIN(bind, ".p") PLAIN(connect, ".p") PLAIN(accept, ".pp")
 PLAIN(accept4, ".pp") PLAIN(getsockname, ".pp") PLAIN(getpeername, ".pp")
-PLAIN(getsockopt, "...pp") PLAIN(setsockopt, "...4")
+PLAIN(getsockopt, "...Pp") PLAIN(setsockopt, "...4")
 
 PLAIN(poll, "b") PLAIN(__poll_chk, "b") PLAIN(ppoll, "b..m") PLAIN(__ppoll_chk, "b..m")
 PLAIN(select, ".ppp") PLAIN(pselect, ".ppp.m") PLAIN(epoll_ctl, "...p") PLAIN(epoll_wait, ".C")
@@ -131,14 +141,18 @@ PLAIN(getrusage, ".p") PLAIN(times, "p") PLAIN(uname, "p") PLAIN(sysinfo, "p")
 PLAIN_64(getrlimit, ".p") PLAIN_64(setrlimit, ".p") PLAIN_64(prlimit, "..pp") PLAIN(prctl, ".p")
 PLAIN(sched_getaffinity, "..1") PLAIN(sched_setaffinity, "..1")
 PLAIN(pthread_getaffinity_np, "..1") PLAIN(pthread_setaffinity_np, "..1")
-PLAIN(pthread_setname_np, ".s") PLAIN(getgroups, ".P")
-PLAIN(nanosleep, "pp") PLAIN(clock_nanosleep, "..pp") PLAIN(clock_gettime, ".p")
+PLAIN(pthread_setname_np, ".s") PLAIN(pthread_getname_np, ".2") PLAIN(getgroups, ".P")
+PLAIN(setgroups, ".P") PLAIN(getresuid, "ppp") PLAIN(getresgid, "ppp") PLAIN(getcpu, "pp")
+PLAIN(sched_getparam, ".p") PLAIN(sched_setparam, ".p") PLAIN(sched_setscheduler, "..p")
+PLAIN(pthread_setschedparam, "..p") PLAIN(capget, "pp") PLAIN(capset, "pp")
+PLAIN(clock_getres, ".p") PLAIN(timer_gettime, ".p") PLAIN(thrd_sleep, "pp")
+PLAIN(nanosleep, "pp") PLAIN(clock_nanosleep, "..pp")
 PLAIN(getitimer, ".p") PLAIN(setitimer, ".pp") PLAIN(timer_settime, "..pp")
 PLAIN(timerfd_settime, "..pp") PLAIN(timerfd_gettime, ".p")
 PLAIN(sigwait, "p") PLAIN(sigwaitinfo, "pp") PLAIN(sigtimedwait, "ppp") PLAIN(sigpending, "p")
 
 // glibc aborts if a futex wait finds its page gone. Waking needs no page, or fails harmlessly.
-PLAIN(pthread_mutex_lock, "p") PLAIN(pthread_mutex_timedlock, "pp")
+PLAIN(pthread_create, ".p") PLAIN(pthread_clockjoin_np, "...p") PLAIN(pthread_mutex_timedlock, "pp")
 PLAIN(pthread_mutex_clocklock, "p.p") PLAIN(pthread_cond_wait, "pp")
 PLAIN(pthread_cond_timedwait, "ppp") PLAIN(pthread_cond_clockwait, "pp.p")
 PLAIN(pthread_cond_signal, "p") PLAIN(pthread_cond_broadcast, "p") PLAIN(pthread_cond_destroy, "p")
@@ -149,6 +163,26 @@ PLAIN(pthread_barrier_wait, "p") PLAIN(pthread_barrier_destroy, "p") PLAIN(pthre
 PLAIN(pthread_timedjoin_np, "..p") PLAIN(sem_wait, "p") PLAIN(sem_timedwait, "pp")
 PLAIN(sem_clockwait, "p.p") PLAIN(mtx_lock, "p") PLAIN(mtx_timedlock, "pp") PLAIN(cnd_wait, "pp")
 PLAIN(cnd_timedwait, "ppp") PLAIN(cnd_signal, "p") PLAIN(cnd_broadcast, "p") PLAIN(call_once, "p")
-// clang-format on
+    // clang-format on
+
+    // No pin: the engine reads the clock under its lock, perhaps on a stack in a managed block.
+    HOOK(int, clock_gettime, (clockid_t clock, timespec* time)) {
+  if (!is_managed(time)) [[likely]] {
+    return NEXT(clock_gettime)(clock, time);
+  }
+  timespec on_stack{};
+  const int result = NEXT(clock_gettime)(clock, &on_stack);
+  if (result == 0) *time = on_stack;
+  return result;
+}
+
+HOOK(int, pthread_mutex_lock, (pthread_mutex_t * mutex)) {
+  if (!is_managed(mutex)) [[likely]] {
+    return NEXT(pthread_mutex_lock)(mutex);
+  }
+  if (const int result = pthread_mutex_trylock(mutex); result != EBUSY) return result;
+  const Pins pins(mutex, sizeof(pthread_mutex_t));
+  return NEXT(pthread_mutex_lock)(mutex);
+}
 
 }  // namespace ebbtide::guest

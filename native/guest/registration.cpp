@@ -1,7 +1,6 @@
 #include "guest/registration.hpp"
 
 #include <aio.h>
-#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 #include <ucontext.h>
@@ -19,33 +18,6 @@
 namespace ebbtide::guest {
 namespace {
 
-int fail(int error) {
-  errno = error;
-  return -1;
-}
-
-// A call in a library that may be loaded privately, where RTLD_NEXT does not look.
-struct DriverCall {
-  const char* name;
-  void* hook;
-  std::atomic<void*> real;
-
-  void* find(const void* caller) {
-    if (void* known = real) return known;
-    void* found = look_up(RTLD_NEXT, name);
-    Dl_info library{};
-    if (found == nullptr && dladdr(caller, &library) != 0) {
-      if (void* handle = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD)) {
-        found = look_up(handle, name);
-      }
-    }
-    if (found != hook) real = found;
-    return real;
-  }
-};
-
-using Function = long (*)(long, long, long, long, long, long);
-
 bool wire_request(const aiocb* request) {
   return request == nullptr || (wire(request, sizeof *request, "aio") &&
                                 wire(request->aio_buf, request->aio_nbytes, "aio"));
@@ -53,16 +25,17 @@ bool wire_request(const aiocb* request) {
 
 }  // namespace
 
-bool may_use(const char* facility, int refusal) {
+bool may_use(const char* facility, int refusal, bool is_probe) {
   if (job_reference() == nullptr) return true;
   const char* vouched = std::getenv("EBBTIDE_ALLOW_DMA");
   if (vouched != nullptr && std::strcmp(vouched, "1") == 0) return true;
   static std::atomic<bool> said;
   Text words;
   words << "refused " << facility
-        << ": it would reach paged memory behind the pager's back. If the program gives it only "
-           "memory that it has mapped or registered itself, set EBBTIDE_ALLOW_DMA=1.";
-  say_once(said, words.c_str());
+        << ", which would reach paged memory unseen. Most programs then do without. If this one "
+           "cannot, and it uses only buffers that it has locked, registered or mapped itself, set "
+           "EBBTIDE_ALLOW_DMA=1.";
+  if (!is_probe) say_once(said, words.c_str());
   errno = refusal;
   return false;
 }
@@ -76,62 +49,16 @@ bool may_open(const char* path) {
   if (device == "nvidiactl" || device == "kfd" || device == "davinci_manager") {
     static std::atomic<bool> said;
     say_once(said,
-             "the program uses an accelerator. Arrays that it registers with the driver are kept "
-             "in place only if the driver's library is linked dynamically.");
+             "the program uses an accelerator. Host memory that it registers by the driver's usual "
+             "call is kept in place; any other way of registering it is not seen.");
   }
   return true;
 }
 
-// `refused` is the call's own code for being out of memory.
-#define DRIVER_CALLS(X)              \
-  X(cudaHostRegister, a, b, 2)       \
-  X(cuMemHostRegister, a, b, 2)      \
-  X(cuMemHostRegister_v2, a, b, 2)   \
-  X(hipHostRegister, a, b, 2)        \
-  X(aclrtHostRegister, a, b, 207001) \
-  X(ibv_reg_mr, b, c, 0)             \
-  X(ibv_reg_mr_iova, b, c, 0)        \
-  X(ibv_reg_mr_iova2, b, c, 0)
-
-// Leaves the hook's address reachable without going through the symbol, which the driver has too.
-#define DEFINE_DRIVER_CALL(name, start, size, refused)                                   \
-  static long register_##name(long a, long b, long c, long d, long e, long f);           \
-  static DriverCall driver_##name{#name, reinterpret_cast<void*>(&register_##name), {}}; \
-  static long register_##name(long a, long b, long c, long d, long e, long f) {          \
-    const auto real = reinterpret_cast<Function>(driver_##name.real.load());             \
-    if (real != nullptr && wire(bytes_at(start), size, #name "()")) {                    \
-      return real(a, b, c, d, e, f);                                                     \
-    }                                                                                    \
-    errno = ENOMEM;                                                                      \
-    return refused;                                                                      \
-  }                                                                                      \
-  EXPORT(long, name, (long a, long b, long c, long d, long e, long f))                   \
-  long hook_##name(long a, long b, long c, long d, long e, long f) {                     \
-    driver_##name.find(__builtin_return_address(0));                                     \
-    return register_##name(a, b, c, d, e, f);                                            \
-  }
-DRIVER_CALLS(DEFINE_DRIVER_CALL)
-
-// liburing makes its system calls inline.
-#define HOOK_RING(name)                                                  \
-  static DriverCall driver_##name{#name, nullptr, {}};                   \
-  EXPORT(long, name, (long a, long b, long c, long d, long e, long f))   \
-  long hook_##name(long a, long b, long c, long d, long e, long f) {     \
-    void* real = driver_##name.find(__builtin_return_address(0));        \
-    if (real == nullptr || !may_use("io_uring", ENOSYS)) return -ENOSYS; \
-    return reinterpret_cast<Function>(real)(a, b, c, d, e, f);           \
-  }
-HOOK_RING(io_uring_queue_init)
-HOOK_RING(io_uring_queue_init_params)
-
-void* redirect_registration(const char* name, void* function) {
-#define LIST_DRIVER_CALL(name, start, size, refused) &driver_##name,
-  for (DriverCall* call : {DRIVER_CALLS(LIST_DRIVER_CALL)}) {
-    if (std::strcmp(call->name, name) != 0 || function == look_up(RTLD_DEFAULT, name)) continue;
-    call->real = function;
-    return call->hook;
-  }
-  return function;
+bool wire_ring_buffers(const iovec* buffers, unsigned count) {
+  return buffers == nullptr || std::all_of(buffers, buffers + count, [](const iovec& buffer) {
+           return wire(buffer.iov_base, buffer.iov_len, "io_uring_register()");
+         });
 }
 
 HOOK(int, mlock, (const void* start, size_t size)) {
@@ -156,6 +83,13 @@ HOOK_AIO(aio_read64)
 HOOK_AIO(aio_write)
 HOOK_AIO(aio_write64)
 
+#define HOOK_AIO_SYNC(name)                                                                       \
+  HOOK(int, name, (int operation, aiocb* request)) {                                              \
+    return wire(request, sizeof *request, "aio") ? NEXT(name)(operation, request) : fail(EAGAIN); \
+  }
+HOOK_AIO_SYNC(aio_fsync)
+HOOK_AIO_SYNC(aio_fsync64)
+
 #define HOOK_AIO_LIST(name)                                                        \
   HOOK(int, name, (int mode, aiocb* const* list, int count, sigevent* event)) {    \
     const bool wired = std::all_of(list, list + std::max(count, 0), wire_request); \
@@ -163,6 +97,20 @@ HOOK_AIO(aio_write64)
   }
 HOOK_AIO_LIST(lio_listio)
 HOOK_AIO_LIST(lio_listio64)
+
+// The kernel writes to these mutexes by itself, as when their owner dies.
+HOOK(int, pthread_mutex_init, (pthread_mutex_t * mutex, const pthread_mutexattr_t* attributes)) {
+  if (is_managed(mutex) && attributes != nullptr) {
+    int robustness = 0, protocol = 0;
+    pthread_mutexattr_getrobust(attributes, &robustness);
+    pthread_mutexattr_getprotocol(attributes, &protocol);
+    const bool shared_with_kernel =
+        robustness == PTHREAD_MUTEX_ROBUST || protocol == PTHREAD_PRIO_INHERIT;
+    if (shared_with_kernel && !wire(mutex, sizeof(pthread_mutex_t), "a robust mutex"))
+      return ENOMEM;
+  }
+  return NEXT(pthread_mutex_init)(mutex, attributes);
+}
 
 // The kernel writes signal frames to a stack, so a stack cannot be brought back by a signal.
 

@@ -3,13 +3,15 @@
 // memory is wired. Where we could not, the way there is closed, unless the user vouches for it.
 #pragma once
 
+#include <sys/uio.h>
+
 namespace ebbtide::guest {
 
-// False, with errno set and a message, for a facility that must not be used.
-bool may_use(const char* facility, int refusal);
+// False, with errno set and a message, for a facility that must not be used. A mere probe, whose
+// maker will do without, gets no message.
+bool may_use(const char* facility, int refusal, bool is_probe = false);
 bool may_open(const char* path);
-
-// Our hook, if dlsym has found a driver's registration call; otherwise `function`.
-void* redirect_registration(const char* name, void* function);
+// Wires the buffers that are registered with an io_uring.
+bool wire_ring_buffers(const iovec* buffers, unsigned count);
 
 }  // namespace ebbtide::guest

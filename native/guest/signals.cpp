@@ -1,6 +1,5 @@
 #include "guest/signals.hpp"
 
-#include <pthread.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
 
@@ -34,7 +33,6 @@ class ProgramAction {
 constinit ProgramAction program_action;
 std::atomic<long> owner{0};  // the process whose action that is; 0 until the handler is installed
 thread_local constinit Faulter faulter{};
-thread_local constinit bool believes_blocked = false;  // only for what the program reads back
 
 int set_real_action(int signal, const Action* action, Action* old);
 
@@ -52,7 +50,8 @@ __attribute__((noinline)) void deliver(siginfo_t* info, ucontext_t* context) {
   const Action action = program_action.get();
   const bool was_sent = info->si_code <= 0;
   if (action.sa_handler == SIG_IGN && was_sent) return;
-  if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) {
+  if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN ||
+      (!was_sent && CrashInHand::was_interrupted(context->uc_sigmask))) {
     const Action fatal{};
     set_real_action(SIGSEGV, &fatal, nullptr);
     // A fault would repeat by itself, unless its page came to life meanwhile.
@@ -60,11 +59,7 @@ __attribute__((noinline)) void deliver(siginfo_t* info, ucontext_t* context) {
     return;
   }
   if ((action.sa_flags & SA_RESETHAND) != 0) program_action.set({});
-  std::uint64_t interrupted = 0, asked = 0;
-  std::memcpy(&interrupted, &context->uc_sigmask, sizeof interrupted);
-  std::memcpy(&asked, &action.sa_mask, sizeof asked);
-  const std::uint64_t mask = (interrupted | asked) & ~(std::uint64_t{1} << (SIGSEGV - 1));
-  sys::call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, nullptr, sizeof mask);
+  const CrashInHand in_hand(context->uc_sigmask, action);
   if ((action.sa_flags & SA_SIGINFO) != 0) {
     action.sa_sigaction(SIGSEGV, info, context);
   } else {
@@ -84,30 +79,7 @@ void on_fault(int, siginfo_t* info, void* raw_context) {
   if (!served) deliver(info, context);
 }
 
-using SetMask = int (*)(int, const sigset_t*, sigset_t*);
-
-int set_mask(SetMask next, int how, const sigset_t* mask, sigset_t* old) {
-  const bool believed = believes_blocked;
-  const bool given = mask != nullptr;
-  const bool named = given && sigismember(mask, SIGSEGV) == 1;
-  sigset_t previous{};
-  const int result = next(how, OpenMask(mask).get(), &previous);
-  if (result != 0) return result;
-  if (given && (how == SIG_SETMASK || named)) believes_blocked = named && how != SIG_UNBLOCK;
-  if (believed && job_reference() != nullptr) sigaddset(&previous, SIGSEGV);
-  if (old != nullptr) *old = previous;
-  return 0;
-}
-
-int without_segv(int mask) { return mask & ~(1 << (SIGSEGV - 1)); }
-
 }  // namespace
-
-OpenMask::OpenMask(const sigset_t* mask) : given_(mask != nullptr) {
-  if (!given_) return;
-  copy_ = *mask;
-  sigdelset(&copy_, SIGSEGV);
-}
 
 HOOK(int, sigaction, (int signal, const Action* action, Action* old)) {
   if (signal == SIGSEGV && owner != 0) {
@@ -121,6 +93,31 @@ HOOK(int, sigaction, (int signal, const Action* action, Action* old)) {
   Action open = *action;
   sigdelset(&open.sa_mask, SIGSEGV);
   return NEXT(sigaction)(signal, &open, old);
+}
+
+HOOK(int, __sigaction, (int signal, const Action* action, Action* old)) {
+  return hook_sigaction(signal, action, old);
+}
+
+long set_kernel_action(int signal, const KernelAction* action, KernelAction* old,
+                       std::size_t size) {
+  KernelAction wanted = action != nullptr ? *action : KernelAction{};
+  KernelAction previous{};
+  if (signal == SIGSEGV && size == sizeof(KernelMask)) {
+    Action given{}, found{};
+    given.sa_handler = wanted.handler;
+    given.sa_flags = static_cast<int>(wanted.flags);
+    std::memcpy(&given.sa_mask, &wanted.mask, size);
+    if (hook_sigaction(signal, action != nullptr ? &given : nullptr, &found) != 0) return -1;
+    previous = {found.sa_handler, static_cast<unsigned>(found.sa_flags), found.sa_restorer, 0};
+    std::memcpy(&previous.mask, &found.sa_mask, size);
+  } else {
+    wanted.mask &= ~mask_of(SIGSEGV);
+    const KernelAction* open = action != nullptr ? &wanted : nullptr;
+    if (sys::gate(SYS_rt_sigaction, long{signal}, open, &previous, size) != 0) return -1;
+  }
+  if (old != nullptr) *old = previous;
+  return 0;
 }
 
 namespace {
@@ -144,21 +141,18 @@ sighandler_t set_program_handler(sighandler_t handler, unsigned flags) {
   }
 HOOK_SIGNAL(signal, SA_RESTART)
 HOOK_SIGNAL(bsd_signal, SA_RESTART)
+HOOK_SIGNAL(ssignal, SA_RESTART)
 HOOK_SIGNAL(sysv_signal, SA_RESETHAND | SA_NODEFER)
 HOOK_SIGNAL(__sysv_signal, SA_RESETHAND | SA_NODEFER)
 
-HOOK(int, sigprocmask, (int how, const sigset_t* mask, sigset_t* old)) {
-  return set_mask(NEXT(sigprocmask), how, mask, old);
+HOOK(sighandler_t, sigset, (int signal, sighandler_t handler)) {
+  if (signal != SIGSEGV) return NEXT(sigset)(signal, handler);
+  return handler == SIG_HOLD ? program_action.get().sa_handler : set_program_handler(handler, 0);
 }
-HOOK(int, pthread_sigmask, (int how, const sigset_t* mask, sigset_t* old)) {
-  return set_mask(NEXT(pthread_sigmask), how, mask, old);
-}
-HOOK(int, sigblock, (int mask)) { return NEXT(sigblock)(without_segv(mask)); }
-HOOK(int, sigsetmask, (int mask)) { return NEXT(sigsetmask)(without_segv(mask)); }
-HOOK(int, sighold, (int signal)) { return signal == SIGSEGV ? 0 : NEXT(sighold)(signal); }
-HOOK(int, sigsuspend, (const sigset_t* mask)) { return NEXT(sigsuspend)(OpenMask(mask).get()); }
-HOOK(int, pthread_attr_setsigmask_np, (pthread_attr_t * attributes, const sigset_t* mask)) {
-  return NEXT(pthread_attr_setsigmask_np)(attributes, OpenMask(mask).get());
+
+HOOK(int, sigignore, (int signal)) {
+  if (signal != SIGSEGV) return NEXT(sigignore)(signal);
+  return set_program_handler(SIG_IGN, 0) == SIG_ERR ? -1 : 0;
 }
 
 void install_fault_handler() {
@@ -169,11 +163,7 @@ void install_fault_handler() {
   set_real_action(SIGSEGV, &ours, &earlier);
   program_action.set(earlier);
   own_signals_in_child();
-  sigset_t segv, inherited;
-  sigemptyset(&segv);
-  sigaddset(&segv, SIGSEGV);
-  NEXT(sigprocmask)(SIG_UNBLOCK, &segv, &inherited);
-  believes_blocked = sigismember(&inherited, SIGSEGV) == 1;
+  open_inherited_mask();
 }
 
 bool is_vfork_child() { return sys::call(SYS_getpid) != owner; }

@@ -1,8 +1,7 @@
-// SIGSEGV belongs to the pager. The program's own handler is kept aside and gets the real crashes,
-// and the signal is taken out of every mask, since a fault with it blocked kills the process.
+// SIGSEGV belongs to the pager. The program's own handler is kept aside and gets the real crashes.
 #pragma once
 
-#include <csignal>
+#include "guest/signal_masks.hpp"
 
 namespace ebbtide::guest {
 
@@ -11,15 +10,13 @@ void own_signals_in_child();
 // Whether this process runs in its parent's memory, or was made without the fork handlers.
 bool is_vfork_child();
 
-// A copy of a mask that the program passes in, which may be null, without SIGSEGV.
-class OpenMask {
- public:
-  explicit OpenMask(const sigset_t* mask);
-  const sigset_t* get() const { return given_ ? &copy_ : nullptr; }
-
- private:
-  sigset_t copy_{};
-  bool given_;
+// What rt_sigaction takes, on x86-64 and AArch64 alike.
+struct KernelAction {
+  sighandler_t handler;
+  unsigned long flags;
+  void (*restorer)();
+  KernelMask mask;
 };
+long set_kernel_action(int signal, const KernelAction* action, KernelAction* old, std::size_t size);
 
 }  // namespace ebbtide::guest

@@ -24,31 +24,43 @@ bool involves_managed(const msghdr* message) {
           is_managed(message->msg_control) || guest::involves_managed(buffers_of(*message)));
 }
 
-// `call` gets a message for each window. Only the first has the address and the control data.
+// The kernel ends a read where descriptors come.
+bool ends_read(msghdr& message) {
+  for (cmsghdr* item = CMSG_FIRSTHDR(&message); item; item = CMSG_NXTHDR(&message, item)) {
+    if (item->cmsg_level == SOL_SOCKET && item->cmsg_type == SCM_RIGHTS) return true;
+  }
+  return (message.msg_flags & MSG_CTRUNC) != 0;
+}
+
+// `call` gets a message for each window. Only the first has the address and sends the control
+// data, whereas control data may arrive with any.
 template <class Call>
 ssize_t exchange(int socket, Direction direction, msghdr& message, int flags, const Call& call) {
   Pins pins(message.msg_name, message.msg_namelen);
   pins.add(message.msg_control, message.msg_controllen);
   if (buffers_of(message).empty()) return call(message);
-  // Control data may come with any byte, so such a read is not cut.
-  const bool single = direction == Direction::kIn && message.msg_controllen != 0;
+  const msghdr given = message;
+  const bool receives = direction == Direction::kIn;
+  const auto call_window = [&](std::span<const iovec> window, std::size_t done) -> ssize_t {
+    msghdr part = given;
+    if (done != 0) {
+      if (receives && ends_read(message)) return 0;
+      part.msg_name = nullptr;
+      part.msg_namelen = 0;
+      if (!receives) part.msg_controllen = 0;
+    }
+    part.msg_iov = const_cast<iovec*>(window.data());
+    part.msg_iovlen = window.size();
+    const ssize_t moved = call(part);
+    if (moved < 0) return moved;
+    if (done == 0) message.msg_namelen = part.msg_namelen;
+    if (done == 0 || part.msg_controllen != 0) message.msg_controllen = part.msg_controllen;
+    message.msg_flags = (done == 0 ? 0 : message.msg_flags) | part.msg_flags;
+    return moved;
+  };
   return transfer_vector(
-      {socket, direction, buffers_of(message), single ? Cutting::kMessage : cutting_for(flags),
-       (flags & MSG_WAITALL) != 0},
-      [&](std::span<const iovec> window, std::size_t done) {
-        msghdr part = done == 0 ? message : msghdr{};
-        part.msg_iov = const_cast<iovec*>(window.data());
-        part.msg_iovlen = window.size();
-        const ssize_t moved = call(part);
-        if (moved < 0) return moved;
-        if (done == 0) {
-          message.msg_namelen = part.msg_namelen;
-          message.msg_controllen = part.msg_controllen;
-          message.msg_flags = 0;
-        }
-        message.msg_flags |= part.msg_flags;
-        return moved;
-      });
+      {socket, direction, buffers_of(given), cutting_for(flags), (flags & MSG_WAITALL) != 0},
+      call_window);
 }
 
 bool involves_managed(mmsghdr* messages, unsigned count) {

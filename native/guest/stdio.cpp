@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "guest/finally.hpp"
 #include "guest/io.hpp"
 #include "guest/pins.hpp"
 #include "guest/transfer.hpp"
@@ -14,25 +15,32 @@ namespace ebbtide::guest {
 namespace {
 
 // Keeps the windows of one call together.
-class StreamLock {
- public:
-  explicit StreamLock(FILE* stream) : stream_(stream) { flockfile(stream); }
-  StreamLock(const StreamLock&) = delete;
-  StreamLock& operator=(const StreamLock&) = delete;
-  ~StreamLock() { funlockfile(stream_); }
+auto lock_stream(FILE* stream) {
+  flockfile(stream);
+  return Finally([stream] { funlockfile(stream); });
+}
 
- private:
-  FILE* stream_;
-};
+// For a loop over an array's items, a copy is far cheaper than a pin.
+constexpr size_t kFewBytes = kKiB;
 
 template <class Next>
-size_t move_items(Next next, Direction direction, const void* start, size_t each, size_t count,
+size_t move_few(Next next, Direction direction, void* start, size_t size, FILE* stream) {
+  std::array<std::byte, kFewBytes> copy;
+  if (direction == Direction::kOut) std::memcpy(copy.data(), start, size);
+  const size_t moved = next(copy.data(), 1, size, stream);
+  if (direction == Direction::kIn) std::memcpy(start, copy.data(), moved);
+  return moved;
+}
+
+template <class Next>
+size_t move_items(Next next, Direction direction, void* start, size_t each, size_t count,
                   FILE* stream) {
   size_t size = 0;
   if (!is_managed(start) || __builtin_mul_overflow(each, count, &size) || size == 0) {
-    return next(const_cast<void*>(start), each, count, stream);
+    return next(start, each, count, stream);
   }
-  const StreamLock lock(stream);
+  if (size <= kFewBytes) return move_few(next, direction, start, size, stream) / each;
+  const auto lock = lock_stream(stream);
   const auto call = [&](void* at, size_t part, size_t) {
     return static_cast<ssize_t>(next(at, 1, part, stream));
   };
@@ -122,7 +130,7 @@ HOOK_STRING(fputs_unlocked)
 
 HOOK(int, puts, (const char* text)) {
   if (!is_managed(text)) return NEXT(puts)(text);
-  const StreamLock lock(stdout);
+  const auto lock = lock_stream(stdout);
   if (hook_fputs(text, stdout) == EOF || std::fputc('\n', stdout) == EOF) return EOF;
   return static_cast<int>(std::min<size_t>(std::strlen(text) + 1, INT32_MAX));
 }

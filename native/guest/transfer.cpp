@@ -10,7 +10,9 @@
 #include <climits>
 #include <cstring>
 
+#include "guest/finally.hpp"
 #include "guest/fork.hpp"
+#include "guest/hook.hpp"
 #include "guest/pins.hpp"
 #include "guest/report.hpp"
 
@@ -44,20 +46,6 @@ bool more_is_waiting(int descriptor) {
          (query.revents & (POLLIN | POLLERR)) == POLLIN;
 }
 
-// Fills `window` with the `size` bytes of the buffers that follow the first `skip`.
-std::span<iovec> cut(std::span<const iovec> buffers, std::size_t skip, std::size_t size,
-                     iovec* window) {
-  std::size_t count = 0;
-  for (const iovec& buffer : buffers) {
-    const std::size_t skipped = std::min(skip, buffer.iov_len);
-    const std::size_t taken = std::min(size, buffer.iov_len - skipped);
-    if (taken != 0) window[count++] = {static_cast<std::byte*>(buffer.iov_base) + skipped, taken};
-    skip -= skipped;
-    size -= taken;
-  }
-  return {window, count};
-}
-
 class Windows {
  public:
   Windows(const Transfer& transfer, WindowCall call, iovec* window, PinRequest* pins)
@@ -74,17 +62,14 @@ class Windows {
     const Status pinned = EngineCall()->pin(pins, pin_allowance());
     if (pinned.failure == Failure::kNoRoom) return std::nullopt;
     require(pinned);
-    const std::uint32_t generation = fork_generation();
-    const ssize_t moved = call_.function(call_.context, window, done);
-    if (generation == fork_generation()) EngineCall()->unpin(pins);
-    return moved;
+    const Finally unpin([&, generation = fork_generation()] {
+      if (generation == fork_generation()) EngineCall()->unpin(pins);
+    });
+    return call_.function(call_.context, window, done);
   }
 
   ssize_t call_copied(std::size_t done, std::size_t size) {
-    if (!copy_.grow(size)) {
-      errno = ENOMEM;
-      return -1;
-    }
+    if (!copy_.grow(size)) return fail(ENOMEM);
     if (transfer_.direction == Direction::kOut) exchange(done, size);
     const iovec whole{copy_.data(), size};
     const ssize_t moved = call_.function(call_.context, {&whole, 1}, done);
@@ -94,6 +79,8 @@ class Windows {
     }
     return moved;
   }
+
+  void drop_copy() { copy_ = {}; }
 
  private:
   void exchange(std::size_t done, std::size_t size) {
@@ -116,13 +103,27 @@ class Windows {
 };
 
 std::size_t window_size(Cutting cutting, std::size_t remaining) {
-  if (cutting == Cutting::kMessage || cutting == Cutting::kLent) return remaining;
+  if (cutting == Cutting::kMessage) return remaining;
   // As large as may be, because only a single write is atomic against other writers.
   const std::size_t half = std::max(round_down(pin_allowance() / 2, kCopyWindow), kCopyWindow);
-  return std::min(remaining, cutting == Cutting::kFile ? half : std::min(half, kStreamWindow));
+  const bool is_stream = cutting == Cutting::kStream || cutting == Cutting::kFullStream;
+  return std::min(remaining, is_stream ? std::min(half, kStreamWindow) : half);
 }
 
 }  // namespace
+
+std::span<iovec> cut(std::span<const iovec> buffers, std::size_t skip, std::size_t size,
+                     iovec* window) {
+  std::size_t count = 0;
+  for (const iovec& buffer : buffers) {
+    const std::size_t skipped = std::min(skip, buffer.iov_len);
+    const std::size_t taken = std::min(size, buffer.iov_len - skipped);
+    if (taken != 0) window[count++] = {static_cast<std::byte*>(buffer.iov_base) + skipped, taken};
+    skip -= skipped;
+    size -= taken;
+  }
+  return {window, count};
+}
 
 bool involves_managed(std::span<const iovec> buffers) {
   if (!has_joined()) return false;
@@ -149,6 +150,7 @@ ssize_t run_transfer(const Transfer& transfer, WindowCall call) {
   const Cutting cutting = cutting_for(transfer, total);
   const bool single = cutting == Cutting::kMessage || cutting == Cutting::kLent;
   Windows windows(transfer, call, window, pins);
+  const Finally drop([&] { windows.drop_copy(); });
   std::size_t done = 0;
   while (true) {
     std::size_t size = window_size(cutting, total - done);

@@ -22,7 +22,7 @@ enum class Cutting : std::uint8_t {
   kStream,        // the same, but it may block; reading goes on only while more is waiting
   kFullStream,    // a stream whose reader waits for all of it
   kMessage,       // one call
-  kLent,          // one call, after which the kernel still holds the memory
+  kLent,          // one window, which the kernel still holds after the call
 };
 
 struct Transfer {
@@ -46,6 +46,10 @@ inline std::span<const iovec> buffers_of(const iovec* buffers, long count) {
   if (buffers == nullptr || count < 0 || count > UIO_MAXIOV) return {};
   return {buffers, static_cast<std::size_t>(count)};
 }
+
+// Fills `window` with the `size` bytes of the buffers that follow the first `skip`.
+std::span<iovec> cut(std::span<const iovec> buffers, std::size_t skip, std::size_t size,
+                     iovec* window);
 
 bool involves_managed(std::span<const iovec> buffers);
 
