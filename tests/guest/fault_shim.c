@@ -1,0 +1,45 @@
+// Preloaded behind ebbtide, whose engine makes all its system calls through the next syscall().
+//
+// FAULT is "KIND N STICKY": the Nth call of that kind goes wrong, and all later ones too if STICKY
+// is 1. The first fault prints "fault fired".
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+
+static long (*next)(long, ...);
+static char kind[16];
+static int nth, sticky;
+
+__attribute__((constructor)) static void read_settings(void) {
+  next = dlsym(RTLD_NEXT, "syscall");
+  if (sscanf(getenv("FAULT"), "%15s %d %d", kind, &nth, &sticky) != 3) abort();
+}
+
+static bool fires(const char* this_kind) {
+  static atomic_int count;
+  if (strcmp(kind, this_kind) != 0) return false;
+  const int number = ++count;
+  if (number == nth) next(SYS_write, 2, "fault fired\n", 12);
+  return number == nth || (sticky && number > nth);
+}
+
+long syscall(long number, long a, long b, long c, long d, long e, long f) {
+  const bool maps = number == SYS_mmap || number == SYS_mremap || number == SYS_mprotect;
+  const bool reads = number == SYS_pread64 && c >= 4096;  // smaller reads are of /proc
+  const bool writes = number == SYS_pwrite64;
+  if (maps && fires("mapping")) return errno = ENOMEM, -1;
+  if (reads && fires("read")) return errno = EIO, -1;
+  if (writes && fires("write")) return errno = ENOSPC, -1;
+  if (number == SYS_fallocate && fires("growth")) return errno = ENOSPC, -1;
+  if ((reads || writes) && fires("interruption")) return errno = EINTR, -1;
+  if ((reads || writes) && c > 512 * 1024 && fires("short")) c = 512 * 1024;
+  if (writes && fires("lost_write")) return c;
+  const long result = next(number, a, b, c, d, e, f);
+  if (reads && result > 0 && fires("flipped_bit")) ((char*)b)[result / 2] ^= 4;
+  return result;
+}
