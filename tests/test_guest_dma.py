@@ -25,12 +25,20 @@ def test_memory_registered_with_a_driver_stays_and_too_much_is_refused():
         ("ring_by_library", "io_uring"),
         ("kernel_aio", "asynchronous I/O"),
         ("rdma", "RDMA"),
+        ("fabric", "/dev/cxi"),
     ],
 )
 def test_a_way_that_cannot_be_followed_is_refused(scene, facility):
     outcome = run_paged(program("dma"), scene, library("fake_driver")).succeeded()
     assert f"ebbtide: refused {facility}" in outcome.stderr
     assert "EBBTIDE_ALLOW_DMA=1" in outcome.stderr
+
+
+def test_a_direct_copy_from_paged_out_memory_fails_with_the_remedy():
+    outcome = run_paged(program("dma"), "direct_copy").succeeded()
+    if outcome.stdout == "forbidden\n":
+        pytest.skip("process_vm_readv is forbidden here")
+    assert "turn single-copy (CMA) transfers off" in outcome.stderr
 
 
 def test_an_event_loops_probe_is_refused_in_silence():

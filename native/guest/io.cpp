@@ -8,7 +8,7 @@
 #include <cstdlib>
 
 #include "guest/descriptors.hpp"
-#include "guest/pins.hpp"
+#include "guest/report.hpp"
 #include "guest/transfer.hpp"
 
 namespace ebbtide::guest {
@@ -27,6 +27,27 @@ ssize_t vectored(int descriptor, Direction direction, const iovec* buffers, long
                          [&](std::span<const iovec> window, std::size_t done) {
                            return call(window.data(), window.size(), done);
                          });
+}
+
+// Only our side can be pinned. The job's processes have their arenas at one address, as a rule.
+template <class Next>
+ssize_t between_processes(Next next, Direction direction, pid_t other, const iovec* ours,
+                          long count, const iovec* theirs, long their_count, long flags) {
+  const std::span<const iovec> remote = buffers_of(theirs, their_count);
+  if (remote.empty()) return next(other, ours, count, theirs, their_count, flags);
+  auto* rest = static_cast<iovec*>(alloca(remote.size_bytes()));
+  const auto call = [&](const iovec* window, long parts, size_t done) {
+    const std::span<iovec> left = cut(remote, done, SIZE_MAX, rest);
+    const ssize_t moved = next(other, window, parts, rest, static_cast<long>(left.size()), flags);
+    if (moved < 0 && errno == EFAULT && !left.empty() && is_managed(left[0].iov_base)) {
+      static std::atomic<bool> said;
+      say_once(said,
+               "warning: a direct copy to or from another process failed, since its memory is "
+               "paged. With MPI, turn single-copy (CMA) transfers off.");
+    }
+    return moved;
+  };
+  return vectored(-1, direction, ours, count, call, Cutting::kFile);
 }
 
 }  // namespace
@@ -116,19 +137,12 @@ HOOK(void, arc4random_buf, (void* start, size_t size)) {
   transfer_buffer(-1, Direction::kIn, start, size, fill, Cutting::kFile);
 }
 
-// Only our side: the other process's managed memory gives EFAULT where it is paged out.
-#define HOOK_BETWEEN_PROCESSES(name, direction)                                            \
-  HOOK(ssize_t, name,                                                                      \
-       (pid_t other, const iovec* ours, long count, const iovec* theirs, long their_count, \
-        long flags)) {                                                                     \
-    const std::span<const iovec> remote = buffers_of(theirs, their_count);                 \
-    if (remote.empty()) return NEXT(name)(other, ours, count, theirs, their_count, flags); \
-    auto* rest = static_cast<iovec*>(alloca(remote.size_bytes()));                         \
-    const auto call = [&](const iovec* window, long parts, size_t done) {                  \
-      const auto left = static_cast<long>(cut(remote, done, SIZE_MAX, rest).size());       \
-      return NEXT(name)(other, window, parts, rest, left, flags);                          \
-    };                                                                                     \
-    return vectored(-1, direction, ours, count, call, Cutting::kFile);                     \
+#define HOOK_BETWEEN_PROCESSES(name, direction)                                              \
+  HOOK(ssize_t, name,                                                                        \
+       (pid_t other, const iovec* ours, long count, const iovec* theirs, long their_count,   \
+        long flags)) {                                                                       \
+    return between_processes(NEXT(name), direction, other, ours, count, theirs, their_count, \
+                             flags);                                                         \
   }
 HOOK_BETWEEN_PROCESSES(process_vm_readv, Direction::kIn)
 HOOK_BETWEEN_PROCESSES(process_vm_writev, Direction::kOut)

@@ -46,6 +46,10 @@ bool may_open(const char* path) {
   }
   const std::string_view device = path + 5;
   if (device.starts_with("infiniband/")) return may_use("RDMA", EACCES);
+  // Other fabrics, MPI's shared address spaces, and drivers that live in the process.
+  for (const std::string_view family : {"cxi", "hfi1", "knem", "xpmem", "vfio/"}) {
+    if (device.starts_with(family)) return may_use(path, EACCES);
+  }
   if (device == "nvidiactl" || device == "kfd" || device == "davinci_manager") {
     static std::atomic<bool> said;
     say_once(said,

@@ -63,6 +63,14 @@ SCENE(ring_by_library) { CHECK((int)CALL("io_uring_queue_init", 8, NULL, 0) == -
 SCENE(kernel_aio) { FAILS(syscall(SYS_io_setup, 8, &(long){0}), ENOSYS); }
 SCENE(rdma) { FAILS(open("/dev/infiniband/ebbtide-test", O_RDWR), EACCES); }
 
+SCENE(fabric) { FAILS(open("/dev/cxi-ebbtide-test", O_RDWR), EACCES); }
+
+SCENE(direct_copy) {
+  const struct iovec ours = {&(char){0}, 1}, theirs = {out_pattern(kSize), 1};
+  CHECK(process_vm_readv(getpid(), &ours, 1, &theirs, 1, 0) == -1);
+  if (errno != EFAULT) puts("forbidden");
+}
+
 SCENE(ring_for_libuv) {
   FAILS(syscall(SYS_io_uring_setup, 256, &(struct io_uring_params){0}), ENOSYS);
   FAILS(syscall(SYS_io_uring_setup, 64, &(struct io_uring_params){.flags = IORING_SETUP_SQPOLL}),

@@ -149,6 +149,30 @@ CASE(an_abandoned_call_lets_go) {
   page_out(to, 32 * KIB);
 }
 
+static int channel[2];
+
+static void* read_a_word(void* to) {
+  sleeper = gettid();
+  CHECK(read(channel[0], to, 4) == 4);
+  return NULL;
+}
+
+CASE(a_blocked_read_survives_a_fork) {
+  int done[2];
+  CHECK(pipe(channel) == 0 && pipe(done) == 0);
+  char* to = out_zeros(4);
+  const pthread_t reader = spawn(read_a_word, to);
+  await_call(&sleeper, SYS_read);
+  const pid_t child = fork();
+  if (child == 0) {
+    CHECK(read(done[0], &(char){0}, 1) == 1 && is_all(page_out(to, 4), 4, 0));
+    _exit(0);
+  }
+  CHECK(write(channel[1], "xxxx", 4) == 4);
+  join(reader);
+  CHECK(write(done[1], "", 1) == 1 && status_of(child) == 0 && is_all(page_out(to, 4), 4, 'x'));
+}
+
 // Every thread adds to counters on every page, and copies across page edges, in an order of its
 // own.
 enum { kThreads = 32, kEdges = 48 };
