@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ebbtide import __version__
-from ebbtide._commands import kernel, replay, run
+from ebbtide._commands import doctor, kernel, replay, run
 
 app = typer.Typer(
     add_completion=False,
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.command(cls=run.ProgramCommand)(run.run)
 app.command()(replay.replay)
+app.command()(doctor.doctor)
 app.add_typer(kernel.app, name="kernel")
 
 

@@ -2,11 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ebbtide._console import EXIT_USAGE, Console, UsageError
+from ebbtide._limits import detect_limits
+from ebbtide._sizes import parse_size
 
 Budget = Annotated[
     str | None,
@@ -35,6 +38,18 @@ SpillLimit = Annotated[
         help="The most disk space to use.",
     ),
 ]
+Numa = Annotated[
+    int | None,
+    typer.Option(
+        metavar="NODE",
+        envvar="EBBTIDE_NUMA",
+        show_default="any",
+        help="Keep the job's pages on this NUMA node.",
+    ),
+]
+TraceFile = Annotated[
+    Path, typer.Argument(metavar="TRACE", readable=False, help="From `ebbtide run --trace`.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 
 
@@ -44,6 +59,14 @@ def origin(context: typer.Context, name: str) -> str:
     if source is not None and source.name == "ENVIRONMENT":
         return f"EBBTIDE_{name.upper()}"
     return f"--{name.replace('_', '-')}"
+
+
+def parse_size_option(text: str, option: str) -> int:
+    """It may be for another machine, so this one's memory is no ceiling."""
+    try:
+        return parse_size(text, whole=detect_limits().installed)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None
 
 
 @contextlib.contextmanager

@@ -6,10 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ebbtide._commands.options import AsJson, refusing_bad_usage
-from ebbtide._console import UsageError
-from ebbtide._limits import detect_limits
-from ebbtide._sizes import parse_size
+from ebbtide._commands.options import AsJson, parse_size_option, refusing_bad_usage
 
 
 def replay(
@@ -38,14 +35,6 @@ def replay(
     from ebbtide._replay.files import read_allocations
 
     with refusing_bad_usage():
-        budget_bytes = None if budget is None else _parse_budget(budget)
+        budget_bytes = None if budget is None else parse_size_option(budget, "--budget")
         figures = measure(read_allocations(file, device), budget_bytes)
     print(json.dumps(figures.to_json(), indent=2) if as_json else describe(figures))
-
-
-def _parse_budget(text: str) -> int:
-    """It is for another machine, so this one's memory is no ceiling."""
-    try:
-        return parse_size(text, whole=detect_limits().installed)
-    except ValueError as error:
-        raise UsageError(f"--budget: {error}") from None

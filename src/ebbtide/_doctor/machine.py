@@ -1,0 +1,102 @@
+"""Checks of the kernel's settings and of the program's surroundings."""
+
+import os
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import ebbtide
+from ebbtide._console import UsageError
+from ebbtide._doctor.finding import Finding
+from ebbtide._limits import MemoryLimits
+from ebbtide._preload import find_guest
+from ebbtide._procfs import PROC, read_counters, read_text
+from ebbtide._sizes import format_size
+from ebbtide.numa import Node
+
+_HUGE_PAGE_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_SYSTEM_PRELOAD = Path("/etc/ld.so.preload")
+_COMPATIBLE_ALLOCATORS = re.compile("jemalloc|tcmalloc|mimalloc")
+_MALLOC_TOOLS = re.compile(r"lib[ahlt]san|libhwasan|heaptrack|memray|tbbmalloc_proxy|hugetlbfs")
+
+
+def check_installation() -> Finding:
+    try:
+        find_guest()
+    except UsageError as error:
+        return Finding.refusal("installation", error)
+    return Finding.ok(
+        "installation",
+        f"ebbtide {ebbtide.__version__}, Python {platform.python_version()}, "
+        f"{' '.join(platform.libc_ver())}, Linux {platform.release()} on {platform.machine()}",
+    )
+
+
+def check_limit(limits: MemoryLimits) -> Finding:
+    if (cgroup := limits.cgroup) is None:
+        return Finding.ok(
+            "memory limit",
+            f"no cgroup limit; {format_size(limits.available)} of the machine's "
+            f"{format_size(limits.installed)} is available",
+        )
+    source = f"{format_size(cgroup.limit)}, from cgroup v{cgroup.version} {cgroup.directory}"
+    if 2 * (taken := cgroup.unreclaimable_bytes()) > cgroup.limit:
+        return Finding.warning(
+            "memory limit",
+            f"{source}, of which {format_size(taken)} is taken already",
+            "end the cgroup's other processes, or delete its files in /dev/shm",
+        )
+    return Finding.ok("memory limit", source)
+
+
+def check_huge_pages(mode_file: Path = _HUGE_PAGE_MODE, proc: Path = PROC) -> Finding:
+    mode = re.search(r"\[(always|madvise)]", read_text(mode_file))
+    if mode is None:
+        remedy = f"as root on the host: echo madvise > {_HUGE_PAGE_MODE}"
+    elif read_counters(proc / "self/status").get("THP_enabled") == 0:
+        remedy = "start the job from a shell or service that has not set PR_SET_THP_DISABLE"
+    else:
+        return Finding.ok("huge pages", f"on ({mode[1]})")
+    return Finding.warning("huge pages", "off, so moving a page takes longer", remedy)
+
+
+def check_overcommit(proc: Path = PROC) -> Finding:
+    if read_text(proc / "sys/vm/overcommit_memory").strip() != "2":
+        return Finding.ok("overcommit", "allowed")
+    return Finding.warning(
+        "overcommit",
+        "the kernel accounts strictly, and may refuse a mapping before the budget is reached",
+        "keep --budget below CommitLimit in /proc/meminfo, or set vm.overcommit_memory to 0",
+    )
+
+
+def check_numa(nodes: Sequence[Node], chosen: int | None) -> Finding:
+    listing = ", ".join(
+        f"node {node.id} has {len(node.cpus)} CPUs and {format_size(node.total_bytes)}"
+        for node in nodes
+    )
+    if chosen is not None:
+        return Finding.ok("NUMA", f"{listing}; pages are bound to node {chosen}")
+    hint = "; --numa NODE keeps the job's pages on one" if nodes[1:] else ""
+    return Finding.ok("NUMA", listing + hint)
+
+
+def check_allocators(
+    environment: Mapping[str, str] = os.environ, system_preload: Path = _SYSTEM_PRELOAD
+) -> list[Finding]:
+    findings = []
+    sources = {"LD_PRELOAD": environment.get("LD_PRELOAD", "")}
+    sources[str(system_preload)] = read_text(system_preload)
+    for source, entries in sources.items():
+        for name in (Path(entry).name for entry in entries.replace(":", " ").split()):
+            if _COMPATIBLE_ALLOCATORS.search(name):
+                detail = f"{name} in {source} will serve the small blocks, and ebbtide the large"
+                findings.append(Finding.ok("allocators", detail))
+            elif _MALLOC_TOOLS.search(name):
+                detail = f"{name} in {source} expects to see every allocation, and will not"
+                findings.append(Finding.warning("allocators", detail, f"take it out of {source}"))
+    if (pool := environment.get("ARROW_DEFAULT_MEMORY_POOL", "system")) != "system":
+        detail = f"Arrow is set to its own pool ({pool}), which cannot be paged"
+        findings.append(Finding.warning("allocators", detail, "unset ARROW_DEFAULT_MEMORY_POOL"))
+    return findings or [Finding.ok("allocators", "none competes")]
