@@ -7,6 +7,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
+from ebbtide import _device
 from ebbtide._sizes import parse_size
 
 Size = SupportsIndex | str
@@ -45,6 +46,8 @@ def check_labels(name: object, tag: object) -> None:
 
 def host_bytes(memory: Any, what: str) -> Bytes:
     """The bytes of an array, a tensor or a bytes-like object, which the result keeps alive."""
+    if isinstance(memory, _device.Handle):
+        raise TypeError(f"{what} must be host memory, not a Buffer")
     if isinstance(memory, np.ndarray):
         array = np.asarray(memory)
     elif hasattr(memory, "__dlpack__"):

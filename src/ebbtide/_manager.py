@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable
-from typing import Any, NoReturn, Self, SupportsIndex
+from typing import Any, Self, SupportsIndex
 
 from ebbtide import _device, _layout
 from ebbtide._arguments import (
@@ -23,12 +23,14 @@ from ebbtide._pressure import watch
 from ebbtide._sizes import format_size
 from ebbtide._streams import Stream, number_of
 from ebbtide._totals import Holder, Stats
+from ebbtide._unique import Unique
 from ebbtide._views import array_over
+from ebbtide._worker import raise_unseen_failure
 
 _allocate = _device.allocate
 
 
-class Pin:
+class Pin(Unique):
     """Keeps buffers in memory, from `Device.pin` until it is released or garbage collected."""
 
     __slots__ = ("_native",)
@@ -49,7 +51,7 @@ class Pin:
         self._native.release()
 
 
-class Device:
+class Device(Unique):
     """A budget of memory on "host", "gmem", "cuda:N" or "ascend:N", and the tiers below it.
 
     Buffers may add up to far more than the budget. Those that are not pinned are offloaded as
@@ -99,9 +101,6 @@ class Device:
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"budget {format_size(self.budget)}"
         return f"<ebbtide.Device {self.name}, {state}>"
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Device cannot be pickled or copied; open one in each process")
 
     @property
     def name(self) -> str:
@@ -279,6 +278,7 @@ class Device:
         for worker in list(self._engine.workers.values()):
             worker.synchronize()
         self._engine.synchronize()
+        raise_unseen_failure(self._engine)
 
     def trim(self) -> int:
         """Gives idle pages back to the system, keeping their addresses. Returns their bytes."""
@@ -319,5 +319,4 @@ class Device:
             worker.thread.join()
         watch.remove(engine)
         engine.shut()
-        for worker in workers:
-            worker.raise_unseen_failure()
+        raise_unseen_failure(engine)

@@ -9,6 +9,7 @@ from ebbtide import _device
 from ebbtide._arguments import Bytes, Size, address_of, host_bytes, to_bytes, to_count
 from ebbtide._engine import Engine, Point
 from ebbtide._errors import Closed, Error
+from ebbtide._unique import Unique
 from ebbtide._views import holds_pin
 from ebbtide._worker import Worker
 
@@ -20,7 +21,7 @@ Parameters = ParamSpec("Parameters")
 _TO_DEVICE, _TO_HOST, _WITHIN_DEVICE = range(3)
 
 
-class Event:
+class Event(Unique):
     """The point after the work that a stream had when `Stream.record` was called."""
 
     __slots__ = ("_engine", "_point", "_tasks", "_worker")
@@ -50,7 +51,7 @@ class Event:
             self._worker.raise_failure(self._tasks)
 
 
-class Stream:
+class Stream(Unique):
     """Work on one stream runs in order, and beside that of other streams and of the caller.
 
     `handle` wraps a CUDA or Ascend stream that belongs to somebody else.

@@ -14,6 +14,7 @@ from ebbtide._errors import Closed, Error
 Task = Callable[[], object]
 
 _running: set["Worker"] = set()
+_unseen_failures: set["Worker"] = set()  # a stream may be gone before anybody looks
 
 
 class Worker:
@@ -25,7 +26,6 @@ class Worker:
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         self._stopped = False
         self._failure: tuple[int, BaseException] | None = None
-        self._reported = False
         self._tasks_with_views: deque[int] = deque()  # their tickets
         engine.require_open()
         with engine.lock:
@@ -72,7 +72,8 @@ class Worker:
     def raise_failure(self, tasks: int) -> None:
         """Raises if one of the first `tasks` has failed."""
         if self._failure is not None and self._failure[0] < tasks:
-            self._reported = True
+            with self._engine.lock:
+                _unseen_failures.discard(self)
             cause = self._failure[1]
             raise Error(f"a task failed, and its stream has stopped: {cause!r}") from cause
 
@@ -88,7 +89,8 @@ class Worker:
             raise Error("a task cannot close its own stream, which would be waiting for the task")
         self.stop()
         self.thread.join()
-        self.raise_unseen_failure()
+        if self in _unseen_failures:
+            self.raise_failure(self.added)
 
     def synchronize(self) -> None:
         with self._engine.lock:
@@ -97,11 +99,6 @@ class Worker:
             self.thread.join()
         else:
             self._engine.wait(point)
-        self.raise_unseen_failure()
-
-    def raise_unseen_failure(self) -> None:
-        if not self._reported:
-            self.raise_failure(self.added)
 
     def _run(self) -> None:
         finished = 0
@@ -111,7 +108,9 @@ class Worker:
                     task()
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # their views are pins
-                self._failure = finished, error
+                with self._engine.lock:
+                    self._failure = finished, error
+                    _unseen_failures.add(self)
             del task
             finished += 1
             self._progress.finish()
@@ -122,9 +121,17 @@ class Worker:
         _running.discard(self)
 
 
+def raise_unseen_failure(engine: Engine | None = None) -> None:
+    """Of that device's streams, or of any."""
+    for worker in list(_unseen_failures):
+        if engine in (None, worker._engine) and not worker._engine.forked:
+            worker.raise_failure(worker.added)
+
+
 @atexit.register
 def _finish_queued_work() -> None:
     for worker in list(_running):
         worker.stop()
     for worker in list(_running):
         worker.thread.join()
+    raise_unseen_failure()

@@ -1,0 +1,151 @@
+"""Measures the library: allocating from Python, offloading beside the raw disk, and NumPy's pool.
+
+python benchmarks/library.py [allocate] [offload] [numpy] [--quick] [--spill-dir DIR]
+"""
+
+import argparse
+import contextlib
+import mmap
+import os
+import random
+import statistics
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import ebbtide
+
+MIB = 1 << 20
+PAGE = 2 * MIB
+# The disk is taken at its best among these numbers of threads.
+DISK_THREADS = (1, 4, 8)
+
+
+def seconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def allocation(options: argparse.Namespace) -> None:
+    print("allocate and free, ns a pair (median)")
+    print(f"{'live buffers':>14} {'1 KiB':>8} {'1 MiB':>8} {'mixed':>8} {'np.empty':>9}")
+    chance = random.Random(0)
+    for count in (10**3, 10**4) if options.quick else (10**3, 10**4, 10**5, 10**6):
+        with ebbtide.Device(budget="64G", spill_limit=0) as device:
+            # Every other buffer is freed, which leaves as many holes as live buffers.
+            live = [device.allocate(chance.randrange(64, 8192)) for _ in range(2 * count)][::2]
+            mixed = [chance.randrange(64, 8192) for _ in range(5000)]
+            cases = [
+                ("device.allocate(size).free()", [1024] * len(mixed)),
+                ("device.allocate(size).free()", [MIB] * len(mixed)),
+                ("device.allocate(size).free()", mixed),
+                ("np.empty(size, np.uint8)", mixed),
+            ]
+            costs = []
+            for statement, sizes in cases:
+                names = {"device": device, "sizes": sizes, "np": np}
+                runs = timeit.repeat(
+                    f"for size in sizes: {statement}",
+                    globals=names,
+                    number=1,
+                    repeat=options.rounds * 5,
+                )
+                costs.append(statistics.median(runs) / len(sizes) * 1e9)
+            print(
+                f"{len(live):>14,} {costs[0]:>8.0f} {costs[1]:>8.0f} {costs[2]:>8.0f} {costs[3]:>9.0f}"
+            )
+
+
+class RawDisk:
+    """Direct I/O on a preallocated file, a page at a time, with nothing else to do."""
+
+    def __init__(self, stack: contextlib.ExitStack, directory: str, contents: bytes) -> None:
+        named = stack.enter_context(tempfile.NamedTemporaryFile(dir=directory))  # noqa: SIM115
+        self._file = os.open(named.name, os.O_RDWR | os.O_DIRECT)
+        stack.callback(os.close, self._file)
+        os.posix_fallocate(self._file, 0, len(contents))
+        memory = mmap.mmap(-1, len(contents) + PAGE, flags=mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        start = -np.frombuffer(memory, np.uint8).ctypes.data % PAGE
+        self._memory = memoryview(memory)[start : start + len(contents)]
+        self._memory[:] = contents
+
+    def seconds(self, call: Callable[..., int], threads: int) -> float:
+        def transfer(first: int) -> None:
+            for offset in range(first * PAGE, len(self._memory), threads * PAGE):
+                if call(self._file, [self._memory[offset : offset + PAGE]], offset) != PAGE:
+                    raise OSError("a short transfer")
+
+        with ThreadPoolExecutor(threads) as pool:
+            return seconds(lambda: list(pool.map(transfer, range(threads))))
+
+
+def offloading(options: argparse.Namespace) -> None:
+    size = (128 if options.quick else 1024) * MIB
+    contents = np.random.default_rng(0).bytes(size)
+    with contextlib.ExitStack() as stack:
+        device = stack.enter_context(ebbtide.Device(budget=size, spill_dir=options.spill_dir))
+        disk = RawDisk(stack, str(device._engine.spill_dir), contents)
+        buffer = device.allocate(size)
+        buffer.view()[:] = np.frombuffer(contents, np.uint8)
+        rounds = []
+        for _ in range(options.rounds + 1):
+            buffer.mark_dirty()
+            times = {"offload": seconds(buffer.offload)}
+            times |= {("offload", n): disk.seconds(os.pwritev, n) for n in DISK_THREADS}
+            times["reload"] = seconds(lambda: device.pin(read=[buffer]).release())
+            times |= {("reload", n): disk.seconds(os.preadv, n) for n in DISK_THREADS}
+            rounds.append(times)
+        if buffer.view(writable=False).data != contents:
+            raise SystemExit("the buffer came back changed")
+
+    def rate(key: object) -> float:
+        return size / statistics.median(times[key] for times in rounds[1:]) / 1e9
+
+    print(f"moving {size // MIB} MiB, GB/s (median)")
+    print(f"{'':>14} {'ebbtide':>8} {'disk':>8} {'ratio':>8}")
+    for way in "offload", "reload":
+        raw = max(rate((way, threads)) for threads in DISK_THREADS)
+        print(f"{way:>14} {rate(way):>8.2f} {raw:>8.2f} {rate(way) / raw:>8.2f}")
+
+
+def numpy_pool(options: argparse.Namespace) -> None:
+    array = np.ones((8 if options.quick else 32) * MIB)
+
+    def work() -> None:
+        for _ in range(10):
+            np.sqrt(array * 2 + array) - array
+
+    def pooled_work() -> None:
+        with ebbtide.numpy.pooled():
+            work()
+
+    pairs = [(seconds(work), seconds(pooled_work)) for _ in range(options.rounds)]
+    ratio = statistics.median(pooled / stock for stock, pooled in pairs)
+    print(
+        f"temporaries of {array.nbytes // MIB} MiB under pooled(): {ratio:.2f} of NumPy's own time"
+    )
+
+
+def main() -> None:
+    parts = {"allocate": allocation, "offload": offloading, "numpy": numpy_pool}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
+    parser.add_argument("--quick", action="store_true", help="small sizes, to see that it runs")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--spill-dir")
+    options = parser.parse_args()
+    if options.rounds < 1 or not set(options.parts) <= parts.keys():
+        parser.error(f"give one round or more, and parts among {', '.join(parts)}")
+    for name in options.parts or parts:
+        parts[name](options)
+        print()
+
+
+if __name__ == "__main__":
+    main()
