@@ -33,7 +33,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 def allocation(options: argparse.Namespace) -> None:
     print("allocate and free, ns a pair (median)")
-    print(f"{'live buffers':>14} {'1 KiB':>8} {'1 MiB':>8} {'mixed':>8} {'np.empty':>9}")
+    print(f"{'live buffers':>14} {'1 KiB':>8} {'1 MiB':>8} {'mixed':>8} {'np.empty':>8}")
     chance = random.Random(0)
     for count in (10**3, 10**4) if options.quick else (10**3, 10**4, 10**5, 10**6):
         with ebbtide.Device(budget="64G", spill_limit=0) as device:
@@ -56,9 +56,7 @@ def allocation(options: argparse.Namespace) -> None:
                     repeat=options.rounds * 5,
                 )
                 costs.append(statistics.median(runs) / len(sizes) * 1e9)
-            print(
-                f"{len(live):>14,} {costs[0]:>8.0f} {costs[1]:>8.0f} {costs[2]:>8.0f} {costs[3]:>9.0f}"
-            )
+            print(f"{len(live):>14,}", *(f"{cost:>8.0f}" for cost in costs))
 
 
 class RawDisk:

@@ -14,13 +14,13 @@ Size = SupportsIndex | str
 Bytes = NDArray[np.uint8]
 
 # Larger sizes are cut down to this, which no device can hold either.
-LARGEST_SIZE = 1 << 62
+_LARGEST_SIZE = 1 << 62
 
 
 def to_bytes(size: Size, what: str = "size", *, whole: int | None = None) -> int:
     """A percentage is of `whole`, and is refused without one."""
     if not isinstance(size, str):
-        return min(to_count(size, what, "a number of bytes, or text like '64MiB'"), LARGEST_SIZE)
+        return min(to_count(size, what, "a number of bytes, or text like '64MiB'"), _LARGEST_SIZE)
     if whole is None and "%" in size:
         raise ValueError(f"{what} cannot be a percentage; write {size!r} in bytes, like '64MiB'")
     try:

@@ -98,13 +98,13 @@ class Pin:
 def allocate(
     type: type[_Buffer],
     engine: Engine,
-    size: int,
+    size: object,
     stream: Stream | None,
     number: int,
     name: str,
     tag: str,
     persistent: bool,
-) -> _Buffer: ...
+) -> _Buffer | None: ...
 def allocate_group(buffers: list[_Buffer], stream: int, /) -> None: ...
 def pin(
     engine: Engine, parts: list[tuple[Any, int, int, bool]], stream: Stream | None, number: int

@@ -30,6 +30,13 @@ class Engine(_device.Core):
         self.name = name
         self.index = index
         self.pid = os.getpid()
+        self.is_open = False
+        self.spill_dir: Path | None = None
+        self.spill_remedy = "raise spill_limit or host_cache"
+        self.lock = threading.RLock()  # over `closing` and `workers`; never held while waiting
+        self.closing = False
+        self.workers: dict[int, Worker] = {}
+        self._unwatched_bytes = 16 * MIB  # too little to be worth a thread
         found, self.warning = self.connect(kind, index)
         if not found:
             raise Error(f"cannot open {name!r}: {self.warning}")
@@ -42,13 +49,6 @@ class Engine(_device.Core):
             self.free_bytes,
             self.installed_bytes,
         ) = self.traits()
-        self.is_open = False
-        self.spill_dir: Path | None = None
-        self.spill_remedy = "raise spill_limit or host_cache"
-        self.lock = threading.RLock()  # over `closing` and `workers`; never held while waiting
-        self.closing = False
-        self.workers: dict[int, Worker] = {}
-        self._unwatched_bytes = 16 * MIB  # too little to be worth a thread
 
     @property
     def forked(self) -> bool:

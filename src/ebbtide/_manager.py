@@ -8,7 +8,6 @@ from typing import Any, Self, SupportsIndex
 
 from ebbtide import _device, _layout
 from ebbtide._arguments import (
-    LARGEST_SIZE,
     Bytes,
     Size,
     address_of,
@@ -146,13 +145,12 @@ class Device(Unique):
 
         Raises OutOfMemory if it could not be pinned beside what is pinned now.
         """
-        if type(size) is not int or not 0 <= size <= LARGEST_SIZE:
-            size = to_bytes(size)
-        if type(name) is not str or type(tag) is not str:
-            check_labels(name, tag)
-        engine = self._engine
-        number = 0 if stream is None else number_of(stream, engine)
-        return _allocate(Buffer, engine, size, stream, number, name, tag, not not persistent)  # noqa: SIM208
+        number = 0 if stream is None else number_of(stream, self._engine)
+        buffer = _allocate(Buffer, self._engine, size, stream, number, name, tag, persistent)
+        if buffer is None:
+            buffer = Buffer(self, size, stream=stream, name=name, tag=tag, persistent=persistent)
+            buffer._allocate(number)
+        return buffer
 
     def allocate_group(
         self,

@@ -56,12 +56,19 @@ void allocate(Handle& handle, StreamId stream) {
   handle.read_only = false;
 }
 
-// A new instance of `type`, allocated: the fast path, in one call.
-nb::object allocate_new(nb::handle type, nb::handle engine, std::size_t size, nb::handle stream,
-                        StreamId number, nb::handle name, nb::handle tag, bool persistent) {
+// The fast path: a new instance of `type`, allocated. None if the arguments need checking first.
+nb::object allocate_new(nb::handle type, nb::handle engine, nb::handle size, nb::handle stream,
+                        StreamId number, nb::handle name, nb::handle tag, nb::handle persistent) {
+  int overflow = 0;
+  const long bytes =
+      PyLong_CheckExact(size.ptr()) ? PyLong_AsLongAndOverflow(size.ptr(), &overflow) : -1;
+  if (bytes < 0 || !PyUnicode_Check(name.ptr()) || !PyUnicode_Check(tag.ptr()) ||
+      !PyBool_Check(persistent.ptr())) {
+    return nb::none();
+  }
   nb::object buffer = nb::inst_alloc(type);
-  auto* handle =
-      new (nb::inst_ptr<Handle>(buffer)) Handle(engine, size, stream, name, tag, persistent);
+  auto* handle = new (nb::inst_ptr<Handle>(buffer))
+      Handle(engine, bytes, stream, name, tag, persistent.is(Py_True));
   nb::inst_mark_ready(buffer);
   allocate(*handle, number);
   return buffer;
@@ -248,8 +255,7 @@ void bind_buffers(nb::module_& module) {
 
   nb::class_<Pin>(module, "Pin").def("address", &Pin::address).def("release", &Pin::release);
 
-  module.def("allocate", allocate_new, "type"_a, "engine"_a, "size"_a, "stream"_a.none(),
-             "number"_a, "name"_a, "tag"_a, "persistent"_a);
+  module.def("allocate", allocate_new, "type"_a, "engine"_a, "size"_a.none(), "stream"_a.none(), "number"_a, "name"_a.none(), "tag"_a.none(), "persistent"_a.none());
   module.def("allocate_group", allocate_group);
   module.def("pin", pin, "engine"_a, "parts"_a, "stream"_a.none(), "number"_a,
              nb::rv_policy::take_ownership);
