@@ -255,7 +255,8 @@ void bind_buffers(nb::module_& module) {
 
   nb::class_<Pin>(module, "Pin").def("address", &Pin::address).def("release", &Pin::release);
 
-  module.def("allocate", allocate_new, "type"_a, "engine"_a, "size"_a.none(), "stream"_a.none(), "number"_a, "name"_a.none(), "tag"_a.none(), "persistent"_a.none());
+  module.def("allocate", allocate_new, "type"_a, "engine"_a, "size"_a.none(), "stream"_a.none(),
+             "number"_a, "name"_a.none(), "tag"_a.none(), "persistent"_a.none());
   module.def("allocate_group", allocate_group);
   module.def("pin", pin, "engine"_a, "parts"_a, "stream"_a.none(), "number"_a,
              nb::rv_policy::take_ownership);
