@@ -17,7 +17,22 @@
 namespace ebbtide {
 
 using Frame = std::uint32_t;
-enum class Access : std::uint8_t { kRead, kWrite };
+enum class Access : std::uint8_t { kRead, kWrite, kNone };
+
+// Memory that can be mapped in *pieces*, smaller than a page. Any thread may call, without a lock.
+class FineBackend {
+ public:
+  // A piece out of the program's reach, to be filled and then attached or destroyed.
+  virtual Status create_piece(std::size_t size, std::byte*& staged) = 0;
+  virtual void destroy_piece(std::byte* staged, std::size_t size) = 0;
+  virtual Status attach_piece(std::byte* staged, Range place, Access access) = 0;
+  // With kNone, the range may also cover holes.
+  virtual Status protect_piece(Range place, Access access) = 0;
+  virtual Status vacate_piece(Range place) = 0;
+
+ protected:
+  ~FineBackend() = default;
+};
 
 class Backend {
  public:
@@ -37,6 +52,7 @@ class Backend {
   // Replaces in one step whatever is behind the page.
   virtual Status attach(Frame frame, Address page, Access access) = 0;
   virtual Status park(Frame frame, Address page) = 0;
+  // Only an engine that serves faults asks for kNone. A frame is readable again once parked.
   virtual Status protect(Frame frame, Address page, Access access) = 0;
   // Makes the page inaccessible, whatever was behind it.
   virtual Status vacate(Address page) = 0;
@@ -54,6 +70,9 @@ class Backend {
   virtual Status copy_out(Frame frame, std::size_t offset, std::byte* to, std::size_t size) = 0;
   // Writes zeros over attached, writable memory.
   virtual Status clear(Range range) = 0;
+
+  // Null if pages cannot be split.
+  virtual FineBackend* fine() { return nullptr; }
 };
 
 }  // namespace ebbtide

@@ -47,6 +47,7 @@ long reserve(std::size_t size, std::size_t claim) {
 }
 
 int protection_for(Access access) {
+  if (access == Access::kNone) return PROT_NONE;
   return access == Access::kWrite ? PROT_READ | PROT_WRITE : PROT_READ;
 }
 
@@ -76,7 +77,7 @@ Status HostBackend::create_frame(Frame& frame) {
   frame = first_unused_ != kNoFrame ? first_unused_ : frames_ever_;
   if (frame == frames_.size()) return {Failure::kMapping, ENOMEM};
   EBBTIDE_TRY(map_anonymous(berth(frame), PROT_READ | PROT_WRITE));
-  if (const Status bound = bind(berth(frame)); !bound.ok()) {
+  if (const Status bound = bind({berth(frame), page_size()}); !bound.ok()) {
     plug(berth(frame));
     return bound;
   }
@@ -100,7 +101,10 @@ Status HostBackend::attach(Frame frame, Address page, Access access) {
   return move(berth(frame), page);
 }
 
-Status HostBackend::park(Frame frame, Address page) { return move(page, berth(frame)); }
+Status HostBackend::park(Frame frame, Address page) {
+  if (frames_[frame].access == Access::kNone) EBBTIDE_TRY(protect(frame, page, Access::kRead));
+  return move(page, berth(frame));
+}
 
 Status HostBackend::protect(Frame frame, Address page, Access access) {
   if (frames_[frame].access == access) return {};
@@ -111,7 +115,7 @@ Status HostBackend::protect(Frame frame, Address page, Access access) {
 
 Status HostBackend::vacate(Address page) {
   if (!reserved_) return mapping(sys::call(SYS_munmap, page, page_size()));
-  return mapping(sys::call(SYS_mmap, page, page_size(), PROT_NONE, kAnonymous | MAP_FIXED, -1, 0));
+  return vacate_piece({page, page_size()});
 }
 
 bool HostBackend::lend_zeros(Address page) { return map_anonymous(page, PROT_READ).ok(); }
@@ -145,6 +149,33 @@ Status HostBackend::clear(Range range) {
   return {};
 }
 
+Status HostBackend::create_piece(std::size_t size, std::byte*& staged) {
+  const long start = sys::call(SYS_mmap, 0, size, PROT_READ | PROT_WRITE, kAnonymous, -1, 0);
+  EBBTIDE_TRY(mapping(start));
+  staged = bytes_at(start);
+  const Status bound = bind({address_of(staged), size});
+  if (!bound.ok()) destroy_piece(staged, size);
+  return bound;
+}
+
+void HostBackend::destroy_piece(std::byte* staged, std::size_t size) { sys::unmap(staged, size); }
+
+Status HostBackend::attach_piece(std::byte* staged, Range place, Access access) {
+  if (access != Access::kWrite)
+    EBBTIDE_TRY(protect_piece({address_of(staged), place.size}, access));
+  return mapping(sys::call(SYS_mremap, staged, place.size, place.size,
+                           MREMAP_MAYMOVE | MREMAP_FIXED, place.start));
+}
+
+Status HostBackend::protect_piece(Range place, Access access) {
+  return mapping(sys::call(SYS_mprotect, place.start, place.size, protection_for(access)));
+}
+
+Status HostBackend::vacate_piece(Range place) {
+  return mapping(
+      sys::call(SYS_mmap, place.start, place.size, PROT_NONE, kAnonymous | MAP_FIXED, -1, 0));
+}
+
 // Not MREMAP_DONTUNMAP: it leaves a mapping and a commit charge behind at every page ever visited.
 Status HostBackend::move(Address from, Address to) {
   EBBTIDE_TRY(mapping(
@@ -162,14 +193,14 @@ Status HostBackend::map_anonymous(Address page, int protection) {
   return {};
 }
 
-Status HostBackend::bind(Address page) const {
+Status HostBackend::bind(Range range) const {
   if (config_.numa_node < 0) return {};
   std::array<std::uint64_t, 16> nodes{};
   const auto node = static_cast<std::size_t>(config_.numa_node);
   if (node >= 64 * nodes.size()) return {Failure::kMapping, EINVAL};
   nodes[node / 64] = std::uint64_t{1} << (node % 64);
-  return mapping(
-      sys::call(SYS_mbind, page, page_size(), MPOL_BIND, nodes.data(), 64 * nodes.size() + 1, 0));
+  return mapping(sys::call(SYS_mbind, range.start, range.size, MPOL_BIND, nodes.data(),
+                           64 * nodes.size() + 1, 0));
 }
 
 // An open hole faults just as a plugged one does, so unmapping will do where mapping is refused.

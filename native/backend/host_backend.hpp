@@ -15,7 +15,7 @@ struct HostConfig {
   bool may_go_unreserved = false;  // for at most one backend in a process
 };
 
-class HostBackend final : public Backend {
+class HostBackend final : public Backend, private FineBackend {
  public:
   ~HostBackend() override;
   Status open(const HostConfig& config);
@@ -38,7 +38,15 @@ class HostBackend final : public Backend {
   Status copy_out(Frame frame, std::size_t offset, std::byte* to, std::size_t size) override;
   Status clear(Range range) override;
 
+  FineBackend* fine() override { return reserved_ ? this : nullptr; }
+
  private:
+  Status create_piece(std::size_t size, std::byte*& staged) override;
+  void destroy_piece(std::byte* staged, std::size_t size) override;
+  Status attach_piece(std::byte* staged, Range place, Access access) override;
+  Status protect_piece(Range place, Access access) override;
+  Status vacate_piece(Range place) override;
+
   struct FrameRecord {
     Frame next_unused;
     Access access;
@@ -50,7 +58,7 @@ class HostBackend final : public Backend {
   Address berth(Frame frame) const { return space_.end() + (frame + 1UL) * config_.page_size; }
   Status move(Address from, Address to);
   Status map_anonymous(Address page, int protection);
-  Status bind(Address page) const;
+  Status bind(Range range) const;
   void plug(Address page);
 
   HostConfig config_;

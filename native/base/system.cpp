@@ -30,6 +30,12 @@ Nanoseconds now() {
   return time.tv_sec * kSecond + time.tv_nsec;
 }
 
+Nanoseconds thread_time() {
+  timespec time{};
+  call(SYS_clock_gettime, CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec * kSecond + time.tv_nsec;
+}
+
 void sleep(Nanoseconds duration) {
   const timespec time{duration / kSecond, duration % kSecond};
   call(SYS_nanosleep, &time, nullptr);

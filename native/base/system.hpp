@@ -54,6 +54,8 @@ inline constexpr Nanoseconds kForever = -1;
 
 // Monotonic, and comparable between processes.
 Nanoseconds now();
+// The processor time that the calling thread has had.
+Nanoseconds thread_time();
 void sleep(Nanoseconds duration);
 
 }  // namespace ebbtide::sys

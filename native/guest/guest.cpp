@@ -89,7 +89,11 @@ Status open(Guest& self, const Reference& job) {
   EBBTIDE_TRY(self.residency.open({.serves_faults = true,
                                    .floor = kFloorFrames,
                                    .ceiling = self.settings().torture ? kTortureFrames : SIZE_MAX,
-                                   .host_cache = {}}));
+                                   .host_cache = {},
+                                   .times_faults = true,
+                                   .piece_size = self.settings().piece_size,
+                                   .most_pieces = self.settings().most_pieces}));
+  if (self.settings().tracing) self.start_foresight();
   self.opened_heap.emplace(self);
   EBBTIDE_TRY(self.keeper.open());
   ++self.ledger.totals().processes;
@@ -118,6 +122,11 @@ __attribute__((constructor)) void arrive() {
 }
 
 }  // namespace
+
+// A process that cannot have its journal goes without plans.
+void Guest::start_foresight() {
+  static_cast<void>(residency.start_foresight(settings().journals_path.data(), settings().tracing));
+}
 
 Guest& guest() { return *std::launder(reinterpret_cast<Guest*>(storage)); }
 

@@ -27,6 +27,7 @@ struct Guest {
   Heap& heap() { return *opened_heap; }  // NOLINT(bugprone-unchecked-optional-access)
   const JobSettings& settings() const { return ledger.settings(); }
   std::size_t page_size() const { return backend.page_size(); }
+  void start_foresight();  // with signals blocked
 };
 
 inline constexpr std::size_t kFloorFrames = 8;

@@ -7,8 +7,10 @@
 #include <cstring>
 
 #include "guest/guest.hpp"
+#include "guest/python_lines.hpp"
 #include "guest/report.hpp"
 #include "ledger/division.hpp"
+#include "pool/small_blocks.hpp"
 
 namespace ebbtide::guest {
 namespace {
@@ -38,11 +40,14 @@ void* Heap::allocate(std::size_t size, std::size_t alignment, Kind kind) {
   request.tag = static_cast<std::uint32_t>(kind);
   std::optional<Block> block;
   bool needs_keeper = false;
+  Foresight& foresight = guest_.residency.foresight();
+  const std::uint32_t site = foresight.is_tracing() ? prepare_to_trace() : 0;
   {
     const Locked locked(lock_);
-    block = (size < guest_.page_size() ? small_ : large_).allocate(request);
+    block = (is_small_block(size, guest_.page_size()) ? small_ : large_).allocate(request);
     if (!block) return nullptr;
     add(block->range, kind);
+    foresight.allocated(block->range, site);
     needs_keeper = live_ > signed_size(2 * guest_.page_size());
   }
   if (needs_keeper) guest_.keeper.start();
@@ -63,9 +68,11 @@ void* Heap::allocate_zeros(std::size_t size) {
 
 void Heap::free(void* block) {
   const Address start = address_of(block);
+  if (guest_.residency.foresight().is_tracing()) wait_for_journal();
   {
     const Locked locked(lock_);
     if (const std::optional<Block> freed = pool_at(start).free(start)) {
+      guest_.residency.foresight().freed(freed->range);
       remove(freed->range, static_cast<Kind>(freed->tag));
       return;
     }
@@ -86,15 +93,45 @@ bool Heap::resize_in_place(void* block, std::size_t size) {
   const Address start = address_of(block);
   const std::size_t old_size = size_of(block);
   if (size > old_size && (size > arena().size || !admit(size - old_size))) return false;
-  if (start < large_start_ && size >= guest_.page_size()) return false;
+  if (start < large_start_ && !is_small_block(size, guest_.page_size())) return false;
   const Locked locked(lock_);
   const std::optional<Block> resized = pool_at(start).resize(start, size);
   if (!resized) return false;
   const auto kind = static_cast<Kind>(resized->tag);
   const Address old_end = start + old_size;
+  guest_.residency.foresight().trace(EventKind::kResize, resized->range);
   if (resized->range.end() > old_end) add(Range::between(old_end, resized->range.end()), kind);
   if (resized->range.end() < old_end) remove(Range::between(resized->range.end(), old_end), kind);
   return true;
+}
+
+std::size_t Heap::size_of_large_block_at(Address address) {
+  constexpr std::size_t kMostBlocks = 100'000;  // the search holds up every allocation
+  const Locked locked(lock_);
+  std::size_t size = 0;
+  if (large_.stats().live_blocks > kMostBlocks) return size;
+  large_.for_each_block([&](const Block& block) {
+    if (block.range.contains(address)) size = block.range.size;
+  });
+  return size;
+}
+
+std::uint32_t Heap::prepare_to_trace() {
+  wait_for_journal();
+  return current_site([](std::uint32_t site, std::string_view text) {
+    guest().residency.foresight().trace_site(site, text);
+  });
+}
+
+// A trace should be whole, so its writer gets time to catch up, unless it seems to be gone.
+void Heap::wait_for_journal() {
+  const Journal& journal = guest_.residency.foresight().journal();
+  for (int waited = 0; journal.is_half_full(); ++waited) {
+    if (waited == 2000) journal_is_stuck_ = true;
+    if (journal_is_stuck_) return;
+    sys::sleep(sys::kMillisecond);
+  }
+  if (journal_is_stuck_) journal_is_stuck_ = false;
 }
 
 // Refusing now gives a MemoryError; running out of disk later can only stop the job.
@@ -128,7 +165,10 @@ void Heap::refresh_allowance() {
   allowance_.store(allowance, std::memory_order_relaxed);
 }
 
-void Heap::start_child() { live_ = promised_ = peak_ = 0; }
+void Heap::start_child() {
+  live_ = promised_ = peak_ = 0;
+  forget_sites();
+}
 
 void Heap::add(Range range, Kind kind) {
   guest_.residency.occupancy().occupy(range);

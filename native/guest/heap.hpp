@@ -23,6 +23,8 @@ class Heap {
   void free(void* block);
   std::size_t size_of(void* block);
   [[nodiscard]] bool resize_in_place(void* block, std::size_t size);
+  // 0 if there is none. Linear in the blocks.
+  std::size_t size_of_large_block_at(Address address);
 
   // Recomputes how much more this process may be promised.
   void refresh_allowance();
@@ -34,6 +36,8 @@ class Heap {
 
  private:
   Pool& pool_at(Address address) { return address < large_start_ ? small_ : large_; }
+  std::uint32_t prepare_to_trace();
+  void wait_for_journal();
   bool admit(std::size_t size);
   std::int64_t memory_room() const;
   void add(Range range, Kind kind);
@@ -52,6 +56,7 @@ class Heap {
   std::int64_t peak_ = 0;
   std::atomic<std::int64_t> allowance_{0};
   std::atomic<std::uint64_t> allocations_{0};
+  std::atomic<bool> journal_is_stuck_{false};
 };
 
 }  // namespace ebbtide::guest

@@ -49,6 +49,8 @@ void Keeper::check() {
 void Keeper::reset_in_child() {
   parent_had_started_ = started_.exchange(false);
   movers_ = 0;
+  is_learning_ = false;
+  if (guest_.settings().tracing) guest_.start_foresight();
   gauge_.forget_users();
   inherited_ = 0;
   if (gauge_.open("/proc/self/statm", O_RDONLY) < 0) return;  // the launcher's survey remains
@@ -82,12 +84,18 @@ void Keeper::run() {
     if (now - reaped_at > 250 * sys::kMillisecond) {
       reaped_at = now;
       guest_.residency.reap();
+      if (const Address read = guest_.residency.take_last_read()) {
+        const std::size_t block = guest_.heap().size_of_large_block_at(read);
+        if (block != 0)
+          guest_.ledger.totals().paging_block_bytes = static_cast<std::int64_t>(block);
+      }
     }
     if (guest_.residency.needs_movers()) start_movers();
     rebalance(false);
     guest_.heap().refresh_allowance();
     raise_to(guest_.ledger.totals().peak_live_bytes, guest_.ledger.live_bytes());
     release_idle_frames(now);
+    learn_if_crowded();
     futex_wait(bell, rung, pause(), FutexScope::kJob);
   }
 }
@@ -133,6 +141,13 @@ void Keeper::start_movers() {
     return nullptr;
   };
   while (movers_ < kMovers && start_thread(body, nullptr)) ++movers_;
+}
+
+// Early enough that the planner knows the blocks when paging begins.
+void Keeper::learn_if_crowded() {
+  if (is_learning_ || guest_.ledger.live_bytes() < guest_.settings().budget / 4) return;
+  is_learning_ = true;
+  guest_.start_foresight();
 }
 
 // All of them after a quiet while; in a busy process, as many as went unused for a whole period.

@@ -36,6 +36,7 @@ class Keeper {
   bool measure();
   void rebalance(bool patient);
   void start_movers();
+  void learn_if_crowded();
   void release_idle_frames(sys::Nanoseconds now);
   sys::Nanoseconds pause() const;
   std::int64_t room() const;
@@ -44,6 +45,7 @@ class Keeper {
   Descriptor gauge_;  // /proc/self/statm
   std::atomic<bool> started_{false};
   bool parent_had_started_ = false;
+  bool is_learning_ = false;
   int movers_ = 0;
   std::int64_t inherited_ = 0;
 

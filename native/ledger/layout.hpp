@@ -33,7 +33,11 @@ struct JobSettings {
   std::uint32_t shares = 0;
   std::int32_t numa_node = -1;
   bool torture = false;
-  std::array<char, 64> spill_path{};  // opens the unlinked spill file
+  bool tracing = false;
+  std::uint32_t piece_size = 4 * kKiB;
+  std::uint32_t most_pieces = 0;
+  std::array<char, 64> journals_path{};  // opens the file that holds a journal for each row
+  std::array<char, 64> spill_path{};     // opens the unlinked spill file
   std::array<char, 256> spill_directory{};
 };
 
@@ -68,6 +72,7 @@ struct JobTotals {
   Tally spill_written_bytes;
   Tally peak_counted_bytes;
   Tally peak_live_bytes;
+  Tally paging_block_bytes;  // the size of a block that has lately been read from disk
 };
 
 // One process. It holds a lock on the byte of the ledger's file at its index, for as long as it

@@ -8,22 +8,41 @@ Status Residency::fault(Address address, std::optional<Access> access, Faulter& 
   const Locked locked(lock_);
   served = is_near_live_bytes(address);
   if (!served) return {};
+  ++account_.ledger().totals().faults;
   Page& page = table_.at(address);
+  const bool is_timed = config_.times_faults && watching_;
+  if (is_timed && page.state != State::kAttached) thread.pace.begin_fault(sys::thread_time());
+  Status status;
+  if (page.state == State::kSplit) status = fault_on_piece(page, address, access, thread, served);
+  if (status.ok() && page.state != State::kSplit) {
+    status = serve(page, address, access, thread, served);
+  }
+  if (is_timed) thread.pace.end_fault(sys::thread_time());
+  return status;
+}
+
+Status Residency::serve(Page& page, Address address, std::optional<Access> reported,
+                        Faulter& thread, bool& served) {
+  const bool readable = page.state == State::kAttached || page.state == State::kLent;
+  Access access = reported.value_or(readable ? Access::kWrite : Access::kRead);
   if (already_allows(page, access)) {
     // Another thread got here first, unless the same touch fails again with nothing changed.
-    const bool repeated = thread.last_address == address && thread.last_version == page.version;
-    thread = {address, page.version};
-    if (!repeated) return {};
+    if (!thread.repeats(address, page)) return {};
     served = !already_allows(page, Access::kWrite);
     if (!served) return {};
     access = Access::kWrite;
   }
-  const bool readable = page.state == State::kAttached || page.state == State::kLent;
-  ++account_.ledger().totals().faults;
   policy_.favour().begin_fault(&thread, table_.index(page), sys::now());
-  const Status status = touch(page, access.value_or(readable ? Access::kWrite : Access::kRead));
+  if (page.state != State::kAttached && !std::exchange(page.noticed, true)) {
+    notice(page, address, access, thread.pace.is_hurried());
+  } else if (access == Access::kWrite) {
+    foresight_.trace(EventKind::kFirstWrite, {address, 0});
+  }
+  const Status status = bring(page, access);
+  page.noticed = false;
   // An overrun's page is dead, yet must stay until the instruction has its other pages.
-  if (page.queue == Queue::kDead) file(page, Queue::kProbation);
+  if (page.queue == Queue::kDead) file(page, Queue::kOpen);
+  if (needs_cleaning()) wake_mover();
   policy_.favour().end_fault(&thread, sys::now());
   return status;
 }
@@ -57,16 +76,20 @@ Status Residency::pin(std::span<const PinRequest> requests, std::size_t limit) {
   } else {
     publish_pins();
     std::size_t absent = 0;
+    // The movers start on the later pages while this thread takes the first.
     for_each_page([&](Page& page, Access) {
-      ++touches_;
-      policy_.touch(page, page.has_frame() || has_contents(page), frames());
-      if (page.has_frame() && !page.busy) file(page, Queue::kPinned);
-      // The movers start on the later pages while this thread takes the first.
       if (page.state == State::kAbsent && absent++ != 0 && has_evicted_) want(page);
     });
+    for (const PinRequest& request : requests) {
+      for (Page& page : table_.under(request.range)) {
+        notice(page, std::max(table_.address(page), request.range.start), request.access, false);
+        if (page.has_frame() && !page.busy) file(page, Queue::kPinned);
+      }
+    }
     for_each_page([&](Page& page, Access access) {
-      if (status.ok()) status = touch(page, access);
+      if (status.ok()) status = bring(page, access);
     });
+    if (needs_cleaning()) wake_mover();
   }
   if (!status.ok()) {
     for_each_page([&](Page& page, Access) { drop_pin(page); });
@@ -124,17 +147,6 @@ bool Residency::is_wired(Range range) {
                              [](const Page& page) { return page.wired.load(); });
 }
 
-Status Residency::touch(Page& page, Access access) {
-  if (page.pins == 0) {
-    ++touches_;
-    policy_.touch(page, page.has_frame() || page.busy || has_contents(page), frames());
-  }
-  if (config_.serves_faults && has_evicted_) read_ahead_of(page);
-  EBBTIDE_TRY(bring(page, access));
-  if (needs_cleaning()) wake_mover();
-  return {};
-}
-
 Status Residency::bring(Page& page, Access access) {
   while (true) {
     if (page.busy || forking_) {
@@ -146,8 +158,11 @@ Status Residency::bring(Page& page, Access access) {
       if (page.has_frame()) file_as_used(page);
       return {};
     }
-    if (page.state == State::kParked) {
+    if (page.is_out_of_reach()) {
       EBBTIDE_TRY(attach(page, access));
+    } else if (page.state == State::kSplit) {
+      const Stall stall(*this);
+      EBBTIDE_TRY(join(page));
     } else if (page.state == State::kAttached) {
       EBBTIDE_TRY(page.frozen && !thaw(page) ? copy_on_write(page) : allow_writes(page));
     } else if (page.state == State::kLent) {
@@ -160,10 +175,14 @@ Status Residency::bring(Page& page, Access access) {
 }
 
 // A clean page is read-only until its first write, so that it can be dropped without a transfer.
+// So is a dirty one while tracing, since at another budget it might have been clean.
 Status Residency::attach(Page& page, Access access) {
-  const bool writable = !page.frozen && (page.dirty || access == Access::kWrite);
-  EBBTIDE_TRY(
-      backend_.attach(page.frame, table_.address(page), writable ? Access::kWrite : Access::kRead));
+  const bool writable =
+      !page.frozen && (access == Access::kWrite || (page.dirty && !foresight_.is_tracing()));
+  const Access allowed = writable ? Access::kWrite : Access::kRead;
+  EBBTIDE_TRY(page.state == State::kHidden
+                  ? backend_.protect(page.frame, table_.address(page), allowed)
+                  : backend_.attach(page.frame, table_.address(page), allowed));
   set_state(page, State::kAttached, writable);
   if (writable) soil(page);
   file_as_used(page);
@@ -209,7 +228,7 @@ Status Residency::fill(Page& page, std::optional<Frame> frame) {
   page.frame = *frame;
   // Garbage too must read the same twice, so it is saved like any write.
   page.dirty = page.home.kind == Home::Kind::kNone;
-  set_state(page, State::kParked);
+  set_out_of_reach(page, State::kParked);
   policy_.stamp_fetched(page);
   file(page, Queue::kFetched);
   return {};
@@ -248,35 +267,6 @@ Status Residency::copy_on_write(Page& page) {
   soil(page);
   file_as_used(page);
   return {};
-}
-
-void Residency::read_ahead_of(const Page& page) {
-  const int depth = policy_.read_ahead(page, frames());
-  const int step = depth < 0 ? -1 : 1;
-  PageIndex index = table_.index(page);
-  for (int ahead = 0; ahead != depth; ahead += step) {
-    if (step > 0 && ahead != 0 && occupancy_.use(index).ends_block) return;
-    index += step;
-    if (index >= occupancy_.pages_ever()) return;
-    Page& next = table_[index];
-    if (next.state != State::kAbsent || next.busy || next.queue == Queue::kWanted ||
-        !next.home.needs_transfer() || !has_contents(next)) {
-      continue;
-    }
-    if (table_.size(Queue::kFetched) + table_.size(Queue::kWanted) > frames() / 4) {
-      constexpr std::size_t kPatience = 48;
-      Page* oldest = table_.oldest(Queue::kFetched);
-      if (oldest == nullptr || oldest->dirty || !policy_.is_stale(*oldest, kPatience)) return;
-      if (!evict(*oldest).ok()) return;
-    }
-    want(next);
-  }
-}
-
-void Residency::want(Page& page) {
-  if (page.state != State::kAbsent || page.busy || page.queue == Queue::kWanted) return;
-  table_.move(page, Queue::kWanted);
-  wake_mover();
 }
 
 }  // namespace ebbtide

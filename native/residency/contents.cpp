@@ -4,16 +4,17 @@
 namespace ebbtide {
 
 Status Residency::zero(Range range) {
+  foresight_.trace(EventKind::kZero, range);
   const Locked locked(lock_);
   for (Page& page : table_.under(range)) {
     wait_until_idle(page);
     const Range part = range.overlap(table_.range(page));
     const bool is_zeros = page.home.kind == Home::Kind::kZeros && !page.has_frame();
     // Garbage may as well be zeros, so the rest of the page does not matter.
-    const bool is_garbage = page.state == State::kAbsent && !has_contents(page);
+    const bool is_unused = page.state == State::kAbsent && !has_contents(page);
     const bool is_whole =
         part.size == table_.page_size() && page.pins == 0 && page.home.kind != Home::Kind::kCaller;
-    if (is_zeros || is_garbage || is_whole) {
+    if (is_zeros || is_unused || is_whole) {
       if (!is_zeros) EBBTIDE_TRY(empty(page));
       page.home = {Home::Kind::kZeros, use(page).life, 0, 0, 0};
       continue;
@@ -31,6 +32,7 @@ Status Residency::zero(Range range) {
 }
 
 Status Residency::discard(Range range) {
+  foresight_.trace(EventKind::kDiscard, range);
   const Locked locked(lock_);
   for (Page& page : table_.under(range)) {
     wait_until_idle(page);
@@ -58,6 +60,8 @@ Status Residency::empty(Page& page) {
     } else {
       keep_idle(page.frame);
     }
+  } else if (page.state == State::kSplit) {
+    EBBTIDE_TRY(drop_pieces(page));
   } else if (page.state != State::kAbsent) {
     EBBTIDE_TRY(backend_.vacate(table_.address(page)));
   }
@@ -67,6 +71,7 @@ Status Residency::empty(Page& page) {
 }
 
 void Residency::adopt_mapping(Range range) {
+  foresight_.trace(EventKind::kMapFile, range);
   const Locked locked(lock_);
   for (Page& page : table_.under(range)) {
     const Range part = range.overlap(table_.range(page));

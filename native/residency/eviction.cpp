@@ -4,30 +4,22 @@
 namespace ebbtide {
 
 Page* Residency::choose_victim(bool desperate) {
-  // Two for each eviction: the watched part grows, yet costs nothing while everything fits.
-  for (int count = 0; count < 2; ++count) {
-    Page* page = policy_.next_to_watch(frames());
-    if (page == nullptr || !park(*page).ok()) break;
-    policy_.stamp(*page);
-    file(*page, Queue::kWatched);
-  }
-  return policy_.victim(frames(), desperate);
+  start_watching();
+  return policy_.victim(loose_frames(), desperate);
 }
 
 Status Residency::park(Page& page) {
   if (page.state == State::kParked) return {};
   EBBTIDE_TRY(backend_.park(page.frame, table_.address(page)));
-  set_state(page, State::kParked);
+  set_out_of_reach(page, State::kParked);
   return {};
 }
 
 // For a page with a frame, neither busy nor pinned. Releases the lock if the page is dirty.
 Status Residency::evict(Page& page) {
   if (page.frozen) return evict_frozen(page);
-  if (page.queue == Queue::kHot) policy_.stamp(page);
   EBBTIDE_TRY(park(page));
-  const PageUse seen = use(page);
-  if (seen.dead() && !page.home.is_borrowed()) {
+  if (is_garbage(page)) {
     tiers_.release(page.home);
     keep_idle(take_frame(page));
     return {};
@@ -38,17 +30,18 @@ Status Residency::evict(Page& page) {
     const Status saved = save(page);
     --saving_;
     if (!saved.ok()) {
-      file(page, Queue::kWatched);
+      file(page, Queue::kHot);
       return saved;
     }
   }
-  page.home.life = seen.life;
+  page.home.life = page.frame_life;
   if (!has_contents(page) && page.pins == 0) {  // it died on its way out
     tiers_.release(page.home);
     keep_idle(take_frame(page));
     return {};
   }
   file(page, Queue::kReady);
+  if (page.pins == 0) split_if_glanced(page);
   return {};
 }
 
@@ -104,8 +97,8 @@ Status Residency::save(Page& page) {
 
 // A clean page in memory can do without its copy on a full disk.
 bool Residency::reclaim_slot() {
-  for (const Queue queue :
-       {Queue::kPinned, Queue::kHot, Queue::kWatched, Queue::kProbation, Queue::kFetched}) {
+  for (const Queue queue : {Queue::kPinned, Queue::kOpen, Queue::kHot, Queue::kProbation,
+                            Queue::kChosen, Queue::kFetched}) {
     for (Page* page = table_.oldest(queue); page != nullptr; page = table_.newer(*page)) {
       const Home& home = page->home;
       if (home.kind == Home::Kind::kCache ||

@@ -13,6 +13,7 @@ Status Residency::before_fork(std::int64_t copy_bytes) {
   lock_.lock();
   forking_ = true;
   while (busy_pages_ != 0) changed_.wait(lock_);
+  EBBTIDE_TRY(join_all());  // their slots are about to be shared
 
   // Private frames are cheap to give up now, and dear once frozen.
   const std::int64_t needed = copy_bytes / page_size + static_cast<std::int64_t>(config_.floor);
@@ -29,8 +30,8 @@ Status Residency::before_fork(std::int64_t copy_bytes) {
   }
 
   EBBTIDE_TRY(account_.take_child_row());
-  for (const Queue queue :
-       {Queue::kLeaving, Queue::kFetched, Queue::kProbation, Queue::kWatched, Queue::kHot}) {
+  for (const Queue queue : {Queue::kLeaving, Queue::kFetched, Queue::kChosen, Queue::kProbation,
+                            Queue::kHot, Queue::kOpen}) {
     while (Page* page = table_.oldest(queue)) {
       if (!freeze(*page).ok()) break;  // the rest are left to the kernel
     }
@@ -51,6 +52,7 @@ void Residency::after_fork_in_child() {
   spill_file().forget_users();
   changed_.forget_waiters();
   work_.forget_waiters();
+  foresight_.forget();
   policy_.favour() = {};
   stalled_threads_ = 0;
   needs_movers_ = false;

@@ -10,7 +10,7 @@ Status Residency::obtain_frame(Frame& frame) {
   Status failure;
   ++seeking_;
   while (failures < kAttempts) {
-    const bool below_floor = frames() - table_.size(Queue::kPinned) < config_.floor;
+    const bool below_floor = loose_frames() < config_.floor;
     std::optional<Frame> found = take_spare_frame();
     if (!found && create_frame(frame, false).ok()) found = frame;
     if (!found && below_floor && create_frame(frame, true).ok()) found = frame;
@@ -22,6 +22,9 @@ Status Residency::obtain_frame(Frame& frame) {
     }
     wake_mover();
     const bool frames_in_motion = busy_pages_ > seeking_;
+    if (bool progress = false; pieces_should_yield() && shed_pieces(progress).ok() && progress) {
+      continue;
+    }
     Page* victim = saving_ < seeking_ ? choose_victim(!frames_in_motion) : nullptr;
     if (victim != nullptr) {
       if (const Status evicted = evict(*victim); !evicted.ok()) {
@@ -44,14 +47,13 @@ std::optional<Frame> Residency::take_spare_frame() {
   while (idle_count_ == 0) {
     Page* page = table_.oldest(Queue::kDead);
     if (page == nullptr) return std::nullopt;
-    if (use(*page).dead() && park(*page).ok() && use(*page).dead()) {
+    if ((use(*page).dead() || is_garbage(*page)) && park(*page).ok() && is_garbage(*page)) {
       tiers_.release(page->home);
       return take_frame(*page);
-    } else {
-      page->hot = true;
-      policy_.stamp(*page);
-      file(*page, hot_queue(*page));
     }
+    page->hot = true;
+    const bool is_open = config_.serves_faults && page->state == State::kAttached;
+    file(*page, is_open ? Queue::kOpen : Queue::kHot);
   }
   return idle_[--idle_count_];
 }

@@ -38,7 +38,9 @@ enum class State : std::uint8_t {
   kAbsent,    // no frame; a touch faults
   kLent,      // no frame; the kernel shows zeros or a file, read-only
   kAttached,  // its frame is behind it
+  kHidden,    // its frame is behind it, yet a touch faults
   kParked,    // its frame holds its contents elsewhere; a touch faults, and costs no transfer
+  kSplit,     // no frame; its home is a slot, and some of its pieces are in memory
   kForeign,   // handed to the kernel until it dies
 };
 
@@ -46,9 +48,10 @@ enum class State : std::uint8_t {
 enum class Queue : std::uint8_t {
   kNone,
   // With a frame of this process's own:
-  kHot,        // recently touched, and expected back soon
-  kWatched,    // hot, but its next touch will be seen
-  kProbation,  // recently touched, after so long that it is expected to stay away as long again
+  kOpen,       // the program may be touching it unseen
+  kHot,        // expected back soon
+  kProbation,  // touched after so long that it is expected to stay away as long again
+  kChosen,     // furthest from its next use in the plan
   kFetched,    // read ahead, and not touched yet
   kReady,      // evicted and clean: the frame is there for the taking
   kDead,
@@ -69,6 +72,9 @@ struct Page {
   bool busy;   // one thread works on it with the lock released; all others wait
   bool dirty;  // its frame differs from its home
   bool hot;
+  bool glanced;                // last touched in a hurry
+  std::uint8_t tick, returns;  // when it was last opened, and how often in that tick
+  bool noticed;                // a thread has counted its touch, and is bringing it in
   bool frozen;                 // its frame is `share`, and is read-only
   std::int8_t streak;          // how many neighbours were touched just before; negative: downwards
   std::atomic<bool> writable;  // attached for writing; may be read without the lock, as a hint
@@ -76,13 +82,17 @@ struct Page {
   PageIndex older, newer;      // in its queue
   std::uint32_t pins;
   std::uint32_t version;  // changes with what is behind the page
-  std::uint32_t stamp;    // the clock when it was last known to be in use
+  std::uint32_t stamp;    // the clock at its last touch
   std::uint32_t fetched_at;
+  std::uint32_t crossed_off;  // in which search for victims
+  std::uint32_t frame_life;   // while out of reach: the life in which its frame was last of use
   Frame frame;
   Share share;
+  std::uint32_t split;
   Home home;
 
-  bool has_frame() const { return state == State::kAttached || state == State::kParked; }
+  bool has_frame() const { return state == State::kAttached || is_out_of_reach(); }
+  bool is_out_of_reach() const { return state == State::kHidden || state == State::kParked; }
 };
 
 }  // namespace ebbtide

@@ -7,13 +7,19 @@ constexpr int kLongestStreak = 16;
 // Other streams' touches may come between two of one stream.
 constexpr std::uint32_t kStreakGap = 24;
 
+bool is_resting(const Page& page) {
+  return page.queue == Queue::kHot || page.queue == Queue::kProbation;
+}
+
 }  // namespace
 
-void Policy::touch(Page& page, bool has_contents, std::size_t frames) {
-  if (age(page) == 0 || page.queue == Queue::kHot) return;
-  // Within probation, touches belong to one burst of use, and say nothing about the next.
-  if (page.queue != Queue::kProbation && page.queue != Queue::kPinned) {
-    page.hot = !has_contents || page.queue == Queue::kWatched || deserves_to_stay(page, frames);
+void Policy::touch(Page& page, bool has_contents, std::size_t frames, bool hurried) {
+  if (age(page) == 0 || page.queue == Queue::kOpen) return;
+  window_.touch(page, age(page), follower_.ticks(), frames, hurried);
+  // Touches this close belong to one burst of use, and say nothing about the next.
+  const bool same_burst = page.has_frame() && age(page) <= window_.size() + probation_size(frames);
+  if (!has_contents || (!same_burst && page.queue != Queue::kPinned)) {
+    page.hot = !has_contents || page.queue == Queue::kHot || deserves_to_stay(page, frames);
   }
   if (page.state == State::kAttached && age(page) <= kStreakGap) return;
   extend_streak(page);
@@ -21,23 +27,21 @@ void Policy::touch(Page& page, bool has_contents, std::size_t frames) {
 }
 
 bool Policy::deserves_to_stay(const Page& page, std::size_t frames) {
-  const std::size_t hot = table_.size(Queue::kHot) + table_.size(Queue::kWatched);
-  if (hot + 3 * probation_size(frames) < frames) return true;
-  const Page* idlest = table_.oldest(Queue::kWatched);
-  if (idlest == nullptr) idlest = table_.oldest(Queue::kHot);
+  if (table_.size(Queue::kHot) + frames / 4 + 6 < frames) return true;
+  const Page* idlest = table_.oldest(Queue::kHot);
   return idlest == nullptr || age(page) < age(*idlest);
+}
+
+bool Policy::was_just_touched(PageIndex index) {
+  return index < occupancy_.pages_ever() && age(table_[index]) <= kStreakGap;
 }
 
 void Policy::extend_streak(Page& page) {
   const PageIndex index = table_.index(page);
-  const auto just_touched = [&](PageIndex neighbour) {
-    return neighbour < occupancy_.pages_ever() && age(table_[neighbour]) <= kStreakGap &&
-           table_[neighbour].queue != Queue::kWatched;
-  };
   int streak = 0;
-  if (just_touched(index - 1)) {
+  if (was_just_touched(index - 1)) {
     streak = std::min(std::max<int>(table_[index - 1].streak, 0) + 1, kLongestStreak);
-  } else if (just_touched(index + 1)) {
+  } else if (was_just_touched(index + 1)) {
     streak = std::max(std::min<int>(table_[index + 1].streak, 0) - 1, -kLongestStreak);
   }
   page.streak = static_cast<std::int8_t>(streak);
@@ -48,8 +52,8 @@ int Policy::read_ahead(const Page& page, std::size_t frames) const {
   return std::clamp(2 * page.streak, -deepest, deepest);
 }
 
-Page* Policy::next_to_watch(std::size_t frames) {
-  return table_.size(Queue::kHot) > frames / 4 + 4 ? oldest_unfavoured(Queue::kHot) : nullptr;
+Page* Policy::next_to_close() {
+  return table_.size(Queue::kOpen) >= window_.size() ? oldest_unfavoured(Queue::kOpen) : nullptr;
 }
 
 Page* Policy::victim(std::size_t frames, bool desperate) {
@@ -57,13 +61,39 @@ Page* Policy::victim(std::size_t frames, bool desperate) {
   if (Page* page = table_.oldest(Queue::kFetched); page != nullptr && is_stale(*page, frames)) {
     return page;
   }
+  if (follower_.is_trusted() && table_.size(Queue::kChosen) == 0) choose_furthest(frames);
+  if (Page* page = oldest_unfavoured(Queue::kChosen)) return page;
   if (table_.size(Queue::kProbation) > probation_size(frames)) {
     if (Page* page = oldest_unfavoured(Queue::kProbation)) return page;
   }
-  for (const Queue queue : {Queue::kWatched, Queue::kHot, Queue::kProbation}) {
+  for (const Queue queue : {Queue::kHot, Queue::kProbation, Queue::kOpen}) {
     if (Page* page = oldest_unfavoured(queue)) return page;
   }
   return desperate ? table_.oldest(Queue::kFetched) : nullptr;
+}
+
+// Crosses off resting pages in the order of their next use, until a batch is left. A free counts as
+// a use: a page about to die will give up its frame without a write.
+void Policy::choose_furthest(std::size_t frames) {
+  const std::size_t batch = frames / 64 + 1;
+  std::size_t left = table_.size(Queue::kHot) + table_.size(Queue::kProbation);
+  if (left <= batch) return;
+  ++search_;
+  follower_.look_ahead(Journal::kMostUses, [&](Address address, bool) {
+    Page& page = table_.at(address);
+    if (is_resting(page) && std::exchange(page.crossed_off, search_) != search_) --left;
+    return left > batch;
+  });
+  // More are left if the plan has no use for them at all. That search was a long one.
+  std::size_t wanted = std::min(left, 4 * batch);
+  for (const Queue queue : {Queue::kProbation, Queue::kHot}) {
+    for (Page* page = table_.oldest(queue); page != nullptr && wanted != 0;) {
+      Page& candidate = *std::exchange(page, table_.newer(*page));
+      if (candidate.crossed_off == search_ || favour_.covers(table_.index(candidate))) continue;
+      table_.move(candidate, Queue::kChosen);
+      --wanted;
+    }
+  }
 }
 
 Page* Policy::oldest_unfavoured(Queue queue) {

@@ -1,25 +1,26 @@
 // Which page to evict, and which to read ahead. It only reads and orders the page table.
 //
-// Victims are chosen by reuse distance, after the idea of LIRS. A page that comes back later than
-// the least recently used hot page has been idle would not have been saved by keeping it, so it
-// goes on probation and is the next to go. A cyclic scan therefore keeps its resident part, where
-// first-in first-out or least-recently-used would miss every page.
+// With a trusted plan, the victims are the pages whose next use is furthest away. Without one they
+// are chosen by reuse distance, after the idea of LIRS. A page that comes back later than the least
+// recently used hot page has been idle would not have been saved by keeping it, so it goes on
+// probation and is the next to go. A cyclic scan therefore keeps its resident part, where first-in
+// first-out or least-recently-used would miss every page.
 #pragma once
 
+#include "foresight/follower.hpp"
 #include "residency/favour.hpp"
 #include "residency/page_table.hpp"
+#include "residency/window.hpp"
 
 namespace ebbtide {
 
 class Policy {
  public:
-  Policy(PageTable& table, const Occupancy& occupancy) : table_(table), occupancy_(occupancy) {}
+  Policy(PageTable& table, const Occupancy& occupancy, Follower& follower)
+      : table_(table), occupancy_(occupancy), follower_(follower) {}
 
-  // Notes a touch, before the page is brought in. `frames` is how many this process holds.
-  void touch(Page& page, bool has_contents, std::size_t frames);
-  // Notes that the page may have been in use until now.
-  void stamp(Page& page) const { page.stamp = clock_; }
-
+  // Notes a touch, before the page is brought in. `frames` is how many are not pinned.
+  void touch(Page& page, bool has_contents, std::size_t frames, bool hurried);
   void stamp_fetched(Page& page) const { page.fetched_at = clock_; }
 
   // How many pages after this one to read ahead; negative: before it. Zero unless it continues a
@@ -29,9 +30,10 @@ class Policy {
   bool is_stale(const Page& page, std::size_t touches) const {
     return clock_ - page.fetched_at > touches;
   }
+  bool was_just_touched(PageIndex index);
 
-  // A hot page whose touches should be seen from now on, if too many go unseen.
-  Page* next_to_watch(std::size_t frames);
+  // The oldest open page, if the window has no room for another.
+  Page* next_to_close();
   // Null if no page may be evicted. `desperate` gives up pages that were just read ahead.
   Page* victim(std::size_t frames, bool desperate);
 
@@ -39,15 +41,19 @@ class Policy {
 
  private:
   std::uint32_t age(const Page& page) const { return clock_ - page.stamp; }
-  static std::size_t probation_size(std::size_t frames) { return frames / 8 + 2; }
+  static std::size_t probation_size(std::size_t frames) { return frames / 16 + 2; }
   bool deserves_to_stay(const Page& page, std::size_t frames);
   void extend_streak(Page& page);
+  void choose_furthest(std::size_t frames);
   Page* oldest_unfavoured(Queue queue);
 
   PageTable& table_;
   const Occupancy& occupancy_;
+  Follower& follower_;
   Favour favour_;
+  Window window_;
   std::uint32_t clock_ = 1U << 20;  // counts touches; a page never touched looks old
+  std::uint32_t search_ = 0;        // counts the calls of choose_furthest()
 };
 
 }  // namespace ebbtide

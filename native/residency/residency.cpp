@@ -7,8 +7,11 @@ Status Residency::open(const ResidencyConfig& config) {
   config_ = config;
   const Range space = backend_.space();
   const std::size_t page_size = backend_.page_size();
+  config_.most_pieces =
+      backend_.fine() == nullptr ? 0 : std::min(config.most_pieces, PieceTable::kMostPieces);
   if (!table_.open(space, page_size) || !occupancy_.open(space, page_size) ||
-      !idle_.grow(space.size / page_size)) {
+      !idle_.grow(space.size / page_size) || !foresight_.open(space, page_size) ||
+      (config_.most_pieces != 0 && !pieces_.open(page_size / config_.piece_size))) {
     return {Failure::kMapping, ENOMEM};
   }
   EBBTIDE_TRY(tiers_.open(config.host_cache));
@@ -21,7 +24,8 @@ ResidencyStats Residency::stats() {
   const Locked locked(lock_);
   collect_deaths();
   const std::size_t page = table_.page_size();
-  return {.frame_bytes = (frames() + table_.size(Queue::kFrozen)) * page,
+  return {.frame_bytes = (frames() - credits_ + table_.size(Queue::kFrozen)) * page +
+                         resident_pieces_ * config_.piece_size,
           .spare_bytes = spare_frames() * page,
           .pinned_bytes = pinned_pages_ * page,
           .cached_bytes = tiers_.cached_bytes(),
@@ -31,7 +35,7 @@ ResidencyStats Residency::stats() {
 const char* Residency::check() {
   const Locked locked(lock_);
   while (busy_pages_ != 0) changed_.wait(lock_);
-  std::size_t owned = idle_count_, pinned = 0, queued = 0;
+  std::size_t owned = idle_count_ + credits_, pinned = 0, queued = 0, pieces = 0;
   for (const Page& page : table_.first(occupancy_.pages_ever())) {
     const bool queue_has_frames = page.queue != Queue::kNone && page.queue <= Queue::kFrozen;
     if (page.has_frame() != queue_has_frames) return "a page is in the wrong kind of queue";
@@ -44,6 +48,12 @@ const char* Residency::check() {
     if (page.has_frame() && !page.dirty && page.home.kind == Home::Kind::kNone) {
       return "a clean page has no home";
     }
+    if (page.state == State::kSplit) {
+      if (page.home.kind != Home::Kind::kDisk) return "a split page has no slot";
+      pieces += std::ranges::count_if(pieces_.of(page.split), [](const Piece& piece) {
+        return piece.state != Piece::State::kAbsent;
+      });
+    }
     owned += page.has_frame() && !page.frozen ? 1 : 0;
     pinned += page.pins != 0 ? 1 : 0;
     queued += page.queue != Queue::kNone ? 1 : 0;
@@ -54,6 +64,7 @@ const char* Residency::check() {
     }
   }
   if (queued != 0) return "a queue has lost a page";
+  if (pieces != resident_pieces_ || pieces > piece_capacity(credits_)) return "a piece is unpaid";
   if (owned != frames()) return "the account does not match the frames";
   return pinned == pinned_pages_ ? nullptr : "the pins do not add up";
 }
@@ -61,6 +72,11 @@ const char* Residency::check() {
 bool Residency::has_contents(const Page& page) const {
   return page.home.is_borrowed() ||
          (page.home.kind != Home::Kind::kNone && page.home.life == use(page).life);
+}
+
+// Whether its frame holds nothing of use: the page has died since anybody could reach it.
+bool Residency::is_garbage(const Page& page) const {
+  return page.is_out_of_reach() && !page.home.is_borrowed() && page.frame_life != use(page).life;
 }
 
 std::size_t Residency::spare_frames() const { return idle_count_ + table_.size(Queue::kDead); }
@@ -75,22 +91,28 @@ void Residency::file(Page& page, Queue queue) {
 }
 
 void Residency::file_as_used(Page& page) {
-  if (use(page).dead()) {
+  if (use(page).dead() || is_garbage(page)) {
     file(page, Queue::kDead);
+  } else if (config_.serves_faults && page.state == State::kAttached) {
+    file(page, Queue::kOpen);
   } else {
-    file(page, page.hot ? hot_queue(page) : Queue::kProbation);
+    file(page, page.hot ? Queue::kHot : Queue::kProbation);
   }
-}
-
-Queue Residency::hot_queue(const Page& page) const {
-  const bool next_touch_is_seen = !config_.serves_faults || page.state == State::kParked;
-  return next_touch_is_seen ? Queue::kWatched : Queue::kHot;
 }
 
 void Residency::set_state(Page& page, State state, bool writable) {
   page.state = state;
   page.writable.store(writable, std::memory_order_relaxed);
   ++page.version;
+}
+
+// Once the backend has put it so.
+void Residency::set_out_of_reach(Page& page, State state) {
+  if (!page.is_out_of_reach()) {
+    const PageUse seen = use(page);
+    page.frame_life = seen.life - (seen.dead() ? 1 : 0);
+  }
+  set_state(page, state);
 }
 
 // The frame now is the only copy. Its slot is given up at once, which keeps the file small.
@@ -116,9 +138,13 @@ void Residency::collect_deaths() {
       if (has_contents(page)) return;
       tiers_.release(page.home);
       table_.move(page, Queue::kNone);
+    } else if (page.state == State::kSplit) {
+      drop_pieces_if_dead(page);
     } else if (page.frozen) {
       if (use(page).dead() && park(page).ok() && use(page).dead()) static_cast<void>(empty(page));
-    } else if (page.has_frame() && use(page).dead()) {
+    } else if (page.has_frame() && (use(page).dead() || is_garbage(page))) {
+      // Its next owner's first touch must be seen.
+      if (watching_ && config_.serves_faults) static_cast<void>(hide(page));
       soil(page);
       file(page, Queue::kDead);
     }

@@ -10,13 +10,15 @@
 
 #include <span>
 
+#include "foresight/foresight.hpp"
+#include "residency/piece_table.hpp"
 #include "residency/policy.hpp"
 #include "residency/tiers.hpp"
 
 namespace ebbtide {
 
 struct ResidencyConfig {
-  // Whether the program touches pages without pinning them. Then pages are parked to see their
+  // Whether the program touches pages without pinning them. Then pages are hidden to see their
   // touches, and written behind so that a fault finds a frame ready.
   bool serves_faults = false;
   // Frames outside all pins that the process gets even if the budget has none left.
@@ -26,6 +28,11 @@ struct ResidencyConfig {
   Range host_cache;
   // Makes any touch outside a pin fatal, to check that pins are complete.
   bool parks_unpinned = false;
+  // Whether the time between faults is the program's own, and so says how it uses its pages.
+  bool times_faults = false;
+  // The pieces of split pages: their size, and how many may be in memory. None: pages stay whole.
+  std::size_t piece_size = 4 * kKiB;
+  std::size_t most_pieces = 0;
 };
 
 struct PinRequest {
@@ -37,6 +44,13 @@ struct PinRequest {
 struct Faulter {
   Address last_address;
   std::uint32_t last_version;
+  Pace pace;
+
+  // For a touch that ought to succeed: whether it failed before, with nothing changed since.
+  bool repeats(Address address, const Page& page) {
+    const bool same_address = std::exchange(last_address, address) == address;
+    return std::exchange(last_version, page.version) == page.version && same_address;
+  }
 };
 
 struct ResidencyStats {
@@ -54,6 +68,7 @@ class Residency {
   Status open(const ResidencyConfig& config);
 
   Occupancy& occupancy() { return occupancy_; }
+  Foresight& foresight() { return foresight_; }
   Row& row() const { return account_.row(); }
   Descriptor& spill_file() { return tiers_.store().file(); }
   ResidencyStats stats();
@@ -77,6 +92,16 @@ class Residency {
   bool is_writable(Range range);
   bool is_wired(Range range);
   bool has_wires() const { return wired_pages_.load(std::memory_order_relaxed) != 0; }
+
+  // Seeing touches (watching.cpp).
+
+  // Starts now, rather than at the first eviction.
+  void watch();
+  // Starts the foresight, with this process's journal in that file, or with a private one if
+  // `path` is null. Tracing watches from the start.
+  Status start_foresight(const char* path, bool tracing);
+  // Without the lock. The last touch that needed the disk, if any has since the last call; else 0.
+  Address take_last_read() { return last_read_at_.exchange(0, std::memory_order_relaxed); }
 
   // Changing what pages hold (contents.cpp). Unless said otherwise, ranges start on a page and
   // have their pages to themselves.
@@ -103,6 +128,8 @@ class Residency {
   // A mover's body: reads ahead, writes behind and sheds frames until stop_movers().
   void run_mover();
   void stop_movers();
+  // Does the movers' work in the calling thread, until there is none.
+  void settle();
   bool needs_movers() const { return needs_movers_.load(std::memory_order_relaxed); }
   // Gives up what this process holds beyond its part. With `patient`, also waits a while for the
   // other processes to do so.
@@ -126,12 +153,15 @@ class Residency {
   // residency.cpp
   PageUse use(const Page& page) const { return occupancy_.use(table_.index(page)); }
   bool has_contents(const Page& page) const;
+  bool is_garbage(const Page& page) const;
   std::size_t frames() const { return account_.frames(); }
   std::size_t spare_frames() const;
+  // Those that the policy has a say over.
+  std::size_t loose_frames() const { return frames() - credits_ - table_.size(Queue::kPinned); }
   void file(Page& page, Queue queue);
   void file_as_used(Page& page);
-  Queue hot_queue(const Page& page) const;
   void set_state(Page& page, State state, bool writable = false);
+  void set_out_of_reach(Page& page, State state);
   void soil(Page& page);
   void wait_until_idle(Page& page);
   void wait_at_fork();
@@ -143,15 +173,49 @@ class Residency {
   // access.cpp
   bool is_near_live_bytes(Address address);
   bool already_allows(const Page& page, std::optional<Access> access) const;
-  Status touch(Page& page, Access access);
+  Status serve(Page& page, Address address, std::optional<Access> access, Faulter& thread,
+               bool& served);
   Status bring(Page& page, Access access);
   Status attach(Page& page, Access access);
   Status allow_writes(Page& page);
   bool lend_zeros(Page& page);
   Status fill(Page& page, std::optional<Frame> frame);
   Status copy_on_write(Page& page);
+
+  // watching.cpp
+  void start_watching();
+  void stop_watching_if_calm();
+  void notice(Page& page, Address address, Access access, bool hurried);
+  Status hide(Page& page);
+  std::size_t pages_read_ahead() const;
+  bool is_worth_reading(const Page& page) const;
+  bool give_up_a_guess(std::size_t patience);
+  void read_ahead_by_plan();
   void read_ahead_of(const Page& page);
   void want(Page& page);
+
+  // splitting.cpp
+  void note_pace(Page& page, Address address, bool hurried);
+  void split_if_glanced(Page& page);
+  Status fault_on_piece(Page& page, Address address, std::optional<Access> access, Faulter& thread,
+                        bool& served);
+  Range range_of(const Page& page, std::size_t piece) const;
+  std::uint8_t run_before(Page& page, std::size_t index);
+  Status load_piece(Page& page, std::uint32_t index, Access access);
+  Status evict_piece(Page& page, std::uint32_t index);
+  Status evict_oldest_piece(bool& progress);
+  Status join(Page& page);
+  Status join_all();
+  Status drop_pieces(Page& page);
+  void drop_pieces_if_dead(Page& page);
+  std::size_t piece_capacity(std::size_t credits) const;
+  std::size_t most_credits() const;
+  bool may_take_credit() const;
+  void return_credit();
+  Status make_room_for_piece();
+  bool needs_room_for_pieces();
+  bool pieces_should_yield() const;
+  Status shed_pieces(bool& progress);
 
   // frames.cpp
   Status obtain_frame(Frame& frame);
@@ -195,7 +259,9 @@ class Residency {
   ResidencyConfig config_;
   Occupancy occupancy_;
   PageTable table_;
-  Policy policy_{table_, occupancy_};
+  PieceTable pieces_;
+  Foresight foresight_;
+  Policy policy_{table_, occupancy_, foresight_.follower()};
 
   Mutex lock_;
   Condition changed_;  // a page is no longer busy, or a fork has ended
@@ -204,8 +270,9 @@ class Residency {
   MappedArray<Frame> idle_;  // parked frames that belong to no page
   std::size_t idle_count_ = 0;
   std::size_t busy_pages_ = 0;
-  std::size_t saving_ = 0;   // busy pages whose frames will be ready
-  std::size_t seeking_ = 0;  // busy pages that still need a frame
+  std::size_t saving_ = 0;    // busy pages whose frames will be ready
+  std::size_t seeking_ = 0;   // busy pages that still need a frame
+  std::size_t fetching_ = 0;  // busy pages that a mover is reading ahead
   std::size_t pinned_pages_ = 0;
   std::atomic<std::size_t> wired_pages_{0};
   std::uint64_t touches_ = 0;
@@ -214,9 +281,18 @@ class Residency {
   sys::Nanoseconds stalled_since_ = 0;
   sys::Nanoseconds movers_rest_until_ = 0;
   std::atomic<bool> needs_movers_{false};
+  sys::Nanoseconds last_pressure_ = 0;
+  bool watching_ = false;
   bool has_evicted_ = false;
   bool forking_ = false;
   bool stopping_ = false;
+
+  std::size_t credits_ = 0;
+  std::size_t resident_pieces_ = 0;
+  std::size_t reads_since_piece_ = 0;  // of whole pages
+  int hurried_reads_ = 0;              // lately
+  bool clearing_pieces_ = false;
+  std::atomic<Address> last_read_at_{0};
 };
 
 // Claims a page for a scope in which the lock may be released.

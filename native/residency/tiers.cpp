@@ -15,7 +15,7 @@ Status Tiers::open(Range cache) {
   for (std::size_t entry = entries_; entry-- > 0;) {
     free_cache_[free_entries_++] = cache.start + entry * page;
   }
-  return store_.open();
+  return account_.ledger().settings().spill_path[0] == 0 ? Status{} : store_.open();
 }
 
 Status Tiers::reserve(Home& home) {
@@ -50,6 +50,19 @@ Status Tiers::load(Frame frame, const Home& home) {
   if (home.kind == Home::Kind::kNone || home.kind == Home::Kind::kZeros) return {};
   if (home.kind == Home::Kind::kDisk) return load_from_disk(frame, home);
   return backend_.copy_in(frame, 0, bytes_at(home.place), home.bytes);
+}
+
+Status Tiers::save_piece(const Home& home, std::size_t offset, std::span<const std::byte> piece,
+                         std::uint32_t& sum) {
+  sum = checksum(piece.data(), piece.size(), offset);
+  return store_.write(home.place, offset, piece.data(), piece.size());
+}
+
+Status Tiers::load_piece(const Home& home, std::size_t offset, std::span<std::byte> piece,
+                         std::uint32_t sum) {
+  EBBTIDE_TRY(store_.read(home.place, offset, piece.data(), piece.size()));
+  return checksum(piece.data(), piece.size(), offset) == sum ? Status{}
+                                                             : Status{Failure::kChecksum};
 }
 
 Status Tiers::save_to_disk(Frame frame, Home& home, bool frozen) {

@@ -26,6 +26,11 @@ class Tiers {
   // its sharing, and double its memory.
   Status save(Frame frame, Home& home, bool frozen);
   Status load(Frame frame, const Home& home);
+  // The same for a part of a page on disk, whose `sum` is kept apart.
+  Status save_piece(const Home& home, std::size_t offset, std::span<const std::byte> piece,
+                    std::uint32_t& sum);
+  Status load_piece(const Home& home, std::size_t offset, std::span<std::byte> piece,
+                    std::uint32_t sum);
 
   SpillStore& store() { return store_; }
 

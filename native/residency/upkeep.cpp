@@ -17,6 +17,12 @@ void Residency::stop_movers() {
   work_.notify_all();
 }
 
+void Residency::settle() {
+  const Locked locked(lock_);
+  while (!forking_ && move_something()) {
+  }
+}
+
 void Residency::wake_mover() {
   needs_movers_.store(true, std::memory_order_relaxed);
   work_.notify_one();
@@ -33,11 +39,16 @@ bool Residency::move_something() {
       progress = true;
       if (Page* page = table_.oldest(Queue::kWanted)) {
         if (table_.size(Queue::kWanted) > 1 || needs_cleaning()) wake_mover();
+        ++fetching_;
         status = fill(*page, frame);
+        --fetching_;
       } else {
         keep_idle(*frame);  // it had died
       }
     }
+  }
+  if (!progress && (needs_room_for_pieces() || (pieces_should_yield() && needs_cleaning()))) {
+    status = shed_pieces(progress);
   }
   if (!progress && needs_cleaning()) {
     if (Page* victim = choose_victim(false)) {
@@ -59,7 +70,8 @@ bool Residency::needs_cleaning() const {
   const std::size_t needed =
       reserve + seeking_ + std::min<std::size_t>(table_.size(Queue::kWanted), 16);
   const std::size_t coming = spare_frames() + table_.size(Queue::kReady) + saving_;
-  if (coming >= needed || frames() < table_.size(Queue::kPinned) + config_.floor) return false;
+  if (coming >= needed || frames() < table_.size(Queue::kPinned) + credits_ + config_.floor)
+    return false;
   return leeway() < static_cast<std::int64_t>(needed - coming);
 }
 
@@ -74,6 +86,10 @@ Status Residency::shed(bool& progress) {
       progress = true;
       destroy_frame(*frame);
       return {};
+    }
+    if (surplus > 0 && pieces_should_yield()) {
+      EBBTIDE_TRY(shed_pieces(progress));
+      if (progress) return {};
     }
     if (Page* victim =
             surplus > static_cast<std::int64_t>(saving_) ? choose_victim(true) : nullptr) {
@@ -118,6 +134,7 @@ Status Residency::rebalance(bool patient) {
   const Locked locked(lock_);
   wait_at_fork();
   collect_deaths();
+  stop_watching_if_calm();
   EBBTIDE_TRY(settle_shares());
   for (bool progress = true; progress && sys::now() < deadline;) {
     wait_at_fork();

@@ -1,3 +1,7 @@
+JOURNAL_BYTES: int
+MOST_PLANNED_TICKS: int
+MOST_PLANNED_USES: int
+
 class Ledger:
     def __init__(
         self,
@@ -10,11 +14,16 @@ class Ledger:
         shares: int,
         numa_node: int,
         torture: bool,
+        tracing: bool,
+        piece_size: int,
+        most_pieces: int,
+        journals_path: bytes,
         spill_path: bytes,
         spill_directory: bytes,
     ) -> None: ...
     def fileno(self) -> int: ...
     def reap(self) -> None: ...
+    def is_taken(self, row: int, /) -> bool: ...
     def begin_survey(self) -> None: ...
     def end_survey(self, unseen_bytes: int) -> None: ...
     def set_spill_capacity(self, size: int, /) -> None: ...
@@ -25,6 +34,10 @@ class Ledger:
     stop_line: bytes
     preloaded: bool
     slots_ever: int
+    slots_claimed: int
+    live_bytes: int
+    rows_ever: int
+    paging_block_bytes: int
     processes: int
     faults: int
     stall_nanoseconds: int
@@ -32,3 +45,22 @@ class Ledger:
     spill_written_bytes: int
     peak_counted_bytes: int
     peak_live_bytes: int
+
+class Journal:
+    def __init__(self, path: bytes, index: int, /) -> None: ...
+    def drain(self) -> bytes: ...
+    def offer(self, first_tick: int, first_uses: bytes, uses: bytes, /) -> bool: ...
+
+    wants_plan: bool
+    lost_events: int
+
+class Simulation:
+    def __init__(self, start: int, size: int, page_size: int, frames: int) -> None: ...
+    def set_frames(self, frames: int, /) -> None: ...
+    def run(self, events: bytes, /) -> None: ...
+    def drain(self) -> bytes: ...
+    def offer(self, first_tick: int, first_uses: bytes, uses: bytes, /) -> bool: ...
+
+    wants_plan: bool
+    read_bytes: int
+    written_bytes: int

@@ -55,24 +55,34 @@ class Job:
         spill_limit: int | None,
         torture: bool = False,
         numa_node: int | None = None,
+        tracing: bool = False,
         cgroup: CgroupLimit | None = None,
     ) -> None:
         self._budget = budget
         self._headroom = _geometry.headroom_for(budget)
-        self._page_size = _TORTURE_PAGE_SIZE if torture else _geometry.page_size_for(budget)
-        self._slots = _geometry.slots_for(spill_dir, spill_limit, self._page_size)
+        self.page_size = _TORTURE_PAGE_SIZE if torture else _geometry.page_size_for(budget)
+        self._slots = _geometry.slots_for(spill_dir, spill_limit, self.page_size)
         self._cgroup = cgroup
         self._tree = ProcessTree()
         self._spill = tempfile.TemporaryFile(dir=spill_dir, buffering=0)  # noqa: SIM115
+        self._journals = os.memfd_create("ebbtide-journals")
+        self.journal_count = _geometry.journals_for(_MOST_PROCESSES, _core.JOURNAL_BYTES)
+        os.ftruncate(self._journals, self.journal_count * _core.JOURNAL_BYTES)
+        self.journals_path = _path_for_children(self._journals)
+        piece_size, most_pieces = _geometry.pieces_for(budget, self.page_size)
         self._ledger = _core.Ledger(
             budget=budget,
             headroom=self._headroom,
-            page_size=self._page_size,
+            page_size=self.page_size,
             rows=_MOST_PROCESSES,
             slots=self._slots,
-            shares=_SPARE_SHARES + (0 if torture else 2 * budget // self._page_size),
+            shares=_SPARE_SHARES + (0 if torture else 2 * budget // self.page_size),
             numa_node=-1 if numa_node is None else numa_node,
             torture=torture,
+            tracing=tracing,
+            piece_size=piece_size,
+            most_pieces=most_pieces,
+            journals_path=os.fsencode(self.journals_path),
             spill_path=os.fsencode(_path_for_children(self._spill.fileno())),
             spill_directory=os.fsencode(spill_dir),
         )
@@ -90,6 +100,7 @@ class Job:
 
     def __exit__(self, *_: object) -> None:
         self._spill.close()
+        os.close(self._journals)
 
     @property
     def stopped(self) -> bool:
@@ -99,6 +110,33 @@ class Job:
     @property
     def stop_reason(self) -> str:
         return os.fsdecode(self._ledger.stop_line).removeprefix("ebbtide: stopped: ")
+
+    @property
+    def rows(self) -> int:
+        """How many rows of the ledger processes have held."""
+        return self._ledger.rows_ever
+
+    @property
+    def paging_block_bytes(self) -> int:
+        return self._ledger.paging_block_bytes
+
+    def is_held(self, row: int) -> bool:
+        return self._ledger.is_taken(row)
+
+    def sample(self) -> dict[str, int]:
+        """The job's state, for a trace."""
+        ledger = self._ledger
+        return {
+            "microseconds": time.monotonic_ns() // 1000,
+            "job_bytes": self._bytes,
+            "resident_bytes": ledger.resident_bytes,
+            "unpageable_bytes": self._unpageable,
+            "live_bytes": ledger.live_bytes,
+            "spilled_bytes": ledger.slots_claimed * self.page_size,
+            "spill_read_bytes": ledger.spill_read_bytes,
+            "spill_written_bytes": ledger.spill_written_bytes,
+            "stall_microseconds": ledger.stall_nanoseconds // 1000,
+        }
 
     def pids(self) -> list[int]:
         return self._tree.pids()
@@ -130,7 +168,7 @@ class Job:
             peak_live_bytes=ledger.peak_live_bytes,
             spill_read_bytes=ledger.spill_read_bytes,
             spill_written_bytes=ledger.spill_written_bytes,
-            peak_spill_bytes=ledger.slots_ever * self._page_size,
+            peak_spill_bytes=ledger.slots_ever * self.page_size,
             faults=ledger.faults,
             stall_seconds=round(ledger.stall_nanoseconds / 1e9, 3),
             preloaded=ledger.preloaded,
@@ -140,7 +178,7 @@ class Job:
     def _check_disk(self) -> None:
         if time.monotonic() - self._disk_checked >= _DISK_CHECK_SECONDS:
             self._disk_checked = time.monotonic()
-            most = self._slots * self._page_size
+            most = self._slots * self.page_size
             self._ledger.set_spill_capacity(_geometry.spill_capacity(self._spill.fileno(), most))
 
     def _measure(self) -> None:

@@ -20,11 +20,14 @@ from ebbtide._child import (
 )
 from ebbtide._console import EXIT_USAGE, Console, UsageError
 from ebbtide._job import Job
+from ebbtide._journals import Journals
 from ebbtide._limits import CgroupLimit, detect_limits
 from ebbtide._monitor import Monitor
 from ebbtide._preload import find_guest, inherited_environment, with_guest
 from ebbtide._settings import Settings
 from ebbtide._stats_file import StatsFile
+from ebbtide._status_line import StatusLine
+from ebbtide._trace import TraceWriter
 
 EXIT_STOPPED = 74
 EXIT_NOT_EXECUTABLE = 126
@@ -63,6 +66,7 @@ def _launch(command: Sequence[str], settings: Settings, console: Console) -> int
             environment=environment,
             console=console,
         )
+        journals = Journals(job, _open_trace(command, settings, job, console))
         try:
             child = Child(command, environment | job.environment)
         except OSError as error:
@@ -72,8 +76,10 @@ def _launch(command: Sequence[str], settings: Settings, console: Console) -> int
         if settings.stats_path is not None:
             stats_file = StatsFile(Path(settings.stats_path), console)
             cleanup.enter_context(stats_file.kept_current(monitor.snapshot))
-        status = _supervise(job, child, monitor, bystanders)
+        with StatusLine(quiet=settings.quiet) as line:
+            status = _supervise(job, child, monitor, journals, line, bystanders)
         monitor.conclude(status)
+        journals.conclude(monitor.snapshot())
         return status
 
 
@@ -85,12 +91,34 @@ def _open_job(settings: Settings, cgroup: CgroupLimit | None) -> Job:
             spill_limit=settings.spill_limit,
             torture=settings.torture,
             numa_node=settings.numa_node,
+            tracing=settings.trace_path is not None,
             cgroup=cgroup,
         )
     except OSError as error:
         raise UsageError(
             f"cannot set up spilling in {settings.spill_dir}: {error.strerror or error}; "
             "choose another directory with --spill-dir"
+        ) from None
+
+
+def _open_trace(
+    command: Sequence[str], settings: Settings, job: Job, console: Console
+) -> TraceWriter | None:
+    if settings.trace_path is None:
+        return None
+    header = {
+        "command": command,
+        "budget_bytes": settings.budget,
+        "page_size": job.page_size,
+        "spill_dir": settings.spill_dir,
+        "microseconds": time.monotonic_ns() // 1000,
+        "unix_seconds": int(time.time()),
+    }
+    try:
+        return TraceWriter(Path(settings.trace_path), header, console)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {settings.trace_path}: {error.strerror}; give --trace another file"
         ) from None
 
 
@@ -104,13 +132,22 @@ def _report_unstartable(name: str, error: OSError, console: Console) -> int:
     return EXIT_NOT_FOUND
 
 
-def _supervise(job: Job, child: Child, monitor: Monitor, bystanders: Set[int]) -> int:
+def _supervise(
+    job: Job,
+    child: Child,
+    monitor: Monitor,
+    journals: Journals,
+    line: StatusLine,
+    bystanders: Set[int],
+) -> int:
     while not job.stopped:
         if child.status is not None:
             return child.status
         pause = job.survey()
         monitor.observe()
-        child.attend(pause)
+        line.update(job.stats())
+        child.attend(min(pause, journals.attend()), before_suspending=line.hide)
+    line.hide()
     Console(quiet=False).notice(f"stopped: {job.stop_reason}")
     _end_tree(job, child, bystanders)
     return EXIT_STOPPED

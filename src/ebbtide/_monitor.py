@@ -11,6 +11,7 @@ from ebbtide._job import Job, JobStats
 from ebbtide._limits import CgroupLimit
 from ebbtide._sizes import format_size
 from ebbtide._suspects import Suspects
+from ebbtide._thrashing import ThrashDetector
 
 _OOM_CHECK_SECONDS = 0.5
 # Long enough for the loader to finish on a slow network file system.
@@ -35,6 +36,7 @@ class Monitor:
         self._earlier_oom_kills = self._count_oom_kills()
         self._stats = job.stats()
         self._suspects = Suspects(job.pids, environment, self._stats.budget_bytes)
+        self._thrashing = ThrashDetector()
         self._exit_status: int | None = None
         self._warned_of_room = self._warned_of_preload = self._told_of_oom = False
 
@@ -52,6 +54,9 @@ class Monitor:
         self._refresh()
         self._suspects.observe(self._stats.job_bytes - self._stats.resident_bytes)
         self._check_room()
+        block_bytes = self._job.paging_block_bytes
+        if warning := self._thrashing.observe(self._elapsed(), self._stats, block_bytes):
+            self._console.warning(warning)
         if self._elapsed() > _PRELOAD_PATIENCE_SECONDS:
             self._check_preload()
         # A parent may wait for ever on a killed worker, so this cannot be left to the end.

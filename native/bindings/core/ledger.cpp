@@ -30,22 +30,26 @@ void bind_ledger(nb::module_& module) {
           "__init__",
           [](Ledger* self, std::int64_t budget, std::int64_t headroom, std::int64_t page_size,
              std::uint32_t rows, std::uint32_t slots, std::uint32_t shares, int numa_node,
-             bool torture, const nb::bytes& spill_path, const nb::bytes& spill_directory) {
-            JobSettings settings{budget, headroom, page_size, rows,
-                                 slots,  shares,   numa_node, torture};
+             bool torture, bool tracing, std::uint32_t piece_size, std::uint32_t most_pieces,
+             const nb::bytes& journals_path, const nb::bytes& spill_path,
+             const nb::bytes& spill_directory) {
+            JobSettings settings{budget,    headroom, page_size, rows,       slots,      shares,
+                                 numa_node, torture,  tracing,   piece_size, most_pieces};
+            copy_text(journals_path, settings.journals_path);
             copy_text(spill_path, settings.spill_path);
             copy_text(spill_directory, settings.spill_directory);
             const Status status = (new (self) Ledger)->create(settings);
             if (status.ok()) return;
             self->~Ledger();
-            errno = status.error;
-            PyErr_SetFromErrno(PyExc_OSError);
-            throw nb::python_error();
+            require(status);
           },
           nb::kw_only(), "budget"_a, "headroom"_a, "page_size"_a, "rows"_a, "slots"_a, "shares"_a,
-          "numa_node"_a, "torture"_a, "spill_path"_a, "spill_directory"_a)
+          "numa_node"_a, "torture"_a, "tracing"_a, "piece_size"_a, "most_pieces"_a,
+          "journals_path"_a, "spill_path"_a, "spill_directory"_a)
       .def("fileno", [](Ledger& self) { return self.file().number(); })
       .def("reap", [](Ledger& self) { self.reap(std::nullopt); })
+      .def("is_taken", [](Ledger& self,
+                          RowIndex row) { return row < self.rows().size() && self.row(row).taken; })
       .def("begin_survey", &Ledger::begin_survey)
       .def("end_survey", &Ledger::end_survey, "unseen_bytes"_a)
       .def("set_spill_capacity",
@@ -57,6 +61,11 @@ void bind_ledger(nb::module_& module) {
                    [](const Ledger& self) { return nb::bytes(self.totals().stop_line.data()); })
       .def_prop_ro("preloaded", [](const Ledger& self) { return self.totals().preloaded.load(); })
       .def_prop_ro("slots_ever", [](const Ledger& self) { return self.totals().slots.ever.load(); })
+      .def_prop_ro("slots_claimed",
+                   [](const Ledger& self) { return self.totals().slots.claimed.load(); })
+      .def_prop_ro("live_bytes", &Ledger::live_bytes)
+      .def_prop_ro("rows_ever", total<&JobTotals::rows_ever>)
+      .def_prop_ro("paging_block_bytes", total<&JobTotals::paging_block_bytes>)
       .def_prop_ro("processes", total<&JobTotals::processes>)
       .def_prop_ro("faults", total<&JobTotals::faults>)
       .def_prop_ro("stall_nanoseconds", total<&JobTotals::stall_nanoseconds>)

@@ -1,3 +1,7 @@
 #include "bindings/core/bindings.hpp"
 
-NB_MODULE(_core, module) { ebbtide::bindings::bind_ledger(module); }
+NB_MODULE(_core, module) {
+  ebbtide::bindings::bind_ledger(module);
+  ebbtide::bindings::bind_journal(module);
+  ebbtide::bindings::bind_simulation(module);
+}

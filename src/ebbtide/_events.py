@@ -1,0 +1,47 @@
+"""What a process records of its memory, as native/foresight/journal.hpp lays it out."""
+
+import struct
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+# address, size, microseconds << 8 | kind, site
+EVENT = struct.Struct("<QQQI4x")
+
+
+class Kind(IntEnum):
+    START = 1
+    SPACE = 2
+    ALLOCATE = 3
+    FREE = 4
+    RESIZE = 5
+    READ = 6
+    WRITE = 7
+    FIRST_WRITE = 8
+    ZERO = 9
+    DISCARD = 10
+    MAP_FILE = 11
+    TICKS = 12
+    SITE = 13
+    END = 14  # added by the launcher
+
+
+class Event(NamedTuple):
+    kind: int  # a Kind, unless a later release wrote it
+    address: int
+    size: int
+    microseconds: int = 0  # of the monotonic clock
+    site: int = 0
+
+    def pack(self) -> bytes:
+        return EVENT.pack(self.address, self.size, self.microseconds << 8 | self.kind, self.site)
+
+
+def unpack(events: bytes) -> Iterator[Event]:
+    for address, size, stamp, site in EVENT.iter_unpack(events):
+        yield Event(stamp & 0xFF, address, size, stamp >> 8, site)
+
+
+def kinds_of(events: bytes) -> bytes:
+    """Each event's kind, at far less cost than unpacking them."""
+    return events[16 :: EVENT.size]
