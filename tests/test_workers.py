@@ -22,6 +22,10 @@ def test_a_multiprocessing_pool(method):
     assert outcome.stats["processes"] >= 4
 
 
+def test_joblib_with_an_argument_larger_than_the_budget():
+    assert assert_like_stock(256, CASES / "workers_joblib.py").stats["processes"] >= 3
+
+
 def test_a_data_loader_with_workers():
     assert assert_like_stock(448, CASES / "workers_dataloader.py").stats["processes"] >= 5
 

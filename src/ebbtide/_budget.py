@@ -2,6 +2,7 @@
 
 from ebbtide._console import Console, UsageError
 from ebbtide._limits import MemoryLimits
+from ebbtide._nesting import enclosing_budget
 from ebbtide._sizes import MIB, format_size, parse_size
 
 SMALLEST_BUDGET = 64 * MIB
@@ -15,6 +16,8 @@ def choose_budget(request: str | None, option: str, limits: MemoryLimits, consol
     else:
         default, default_name = limits.available, "the available memory"
         ceiling, ceiling_name = limits.installed, "the machine's memory"
+    if (outer := enclosing_budget()) is not None:
+        default = outer
 
     if request is None:
         _require_room(default, default_name)

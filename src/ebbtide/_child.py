@@ -151,6 +151,13 @@ class Child:
                 _take_default_action(number)
 
 
+def replace_launcher(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """Raises OSError if the command cannot be executed."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these at start-up
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], list(command), environment)
+
+
 def exit_like(status: int) -> NoReturn:
     """Ends the launcher as `Child.status` says that the program ended."""
     if status >= 0:

@@ -2,6 +2,9 @@ JOURNAL_BYTES: int
 MOST_PLANNED_TICKS: int
 MOST_PLANNED_USES: int
 
+def budget_of(path: bytes, inode: int, /) -> int:
+    """0 if that ledger is gone."""
+
 class Ledger:
     def __init__(
         self,

@@ -16,6 +16,7 @@ from ebbtide._child import (
     exit_like,
     inheritable_descriptors,
     release_descriptors,
+    replace_launcher,
     reserve_standard_descriptors,
 )
 from ebbtide._console import EXIT_USAGE, Console, UsageError
@@ -23,8 +24,10 @@ from ebbtide._job import Job
 from ebbtide._journals import Journals
 from ebbtide._limits import CgroupLimit, detect_limits
 from ebbtide._monitor import Monitor
+from ebbtide._nesting import enclosing_budget
 from ebbtide._preload import find_guest, inherited_environment, with_guest
 from ebbtide._settings import Settings
+from ebbtide._sizes import format_size
 from ebbtide._stats_file import StatsFile
 from ebbtide._status_line import StatusLine
 from ebbtide._trace import TraceWriter
@@ -41,6 +44,8 @@ def main() -> None:
     """The arguments are the settings, and then the command."""
     settings = Settings.from_json(sys.argv[1])
     console = Console(settings.quiet)
+    if (outer := enclosing_budget()) is not None and outer <= settings.budget:
+        exit_like(_run_in_enclosing_job(sys.argv[2:], outer, console))
     reserve_standard_descriptors()
     try:
         status = _launch(sys.argv[2:], settings, console)
@@ -50,10 +55,24 @@ def main() -> None:
     exit_like(status)
 
 
+def _run_in_enclosing_job(command: Sequence[str], budget: int, console: Console) -> int:
+    """A second job of that size would break the first one's budget. Returns only on failure."""
+    console.notice(
+        f"already in a job with a budget of {format_size(budget)}: the program becomes part of "
+        "it, and that job's options apply"
+    )
+    try:
+        replace_launcher(command, inherited_environment())
+    except OSError as error:
+        return _report_unstartable(command[0], error, console)
+
+
 def _launch(command: Sequence[str], settings: Settings, console: Console) -> int:
     """Returns the job's exit status, or minus the signal that ended it."""
     descriptors = inheritable_descriptors()
     environment = with_guest(inherited_environment(), find_guest())
+    # joblib hands large arrays to its workers through /dev/shm, which cannot be paged.
+    environment.setdefault("JOBLIB_TEMP_FOLDER", settings.spill_dir)
     cgroup = detect_limits().cgroup
     with _open_job(settings, cgroup) as job, contextlib.ExitStack() as cleanup:
         job.survey()

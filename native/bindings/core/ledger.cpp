@@ -25,6 +25,10 @@ std::int64_t total(const Ledger& ledger) {
 }  // namespace
 
 void bind_ledger(nb::module_& module) {
+  module.def("budget_of", [](const nb::bytes& path, std::uint64_t inode) -> std::int64_t {
+    Ledger ledger;
+    return ledger.open(path.c_str(), inode).ok() ? ledger.settings().budget : 0;
+  });
   nb::class_<Ledger>(module, "Ledger")
       .def(
           "__init__",
