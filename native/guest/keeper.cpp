@@ -28,10 +28,12 @@ std::int64_t thread_count() {
 }  // namespace
 
 thread_local constinit std::size_t unmeasured_bytes = 0;
+thread_local constinit std::size_t middling_bytes = 0;
 
 void check_unmanaged() {
   unmeasured_bytes = 0;
   if (has_joined() && guest().is_attended[0]) guest().keeper.check();
+  middling_bytes = 0;
 }
 
 Status Keeper::open() {
@@ -43,7 +45,28 @@ Status Keeper::open() {
 void Keeper::check() {
   const EngineCall engine;
   measure();
+  widen_if_due();
   if (room() < -guest_.settings().headroom / 4) rebalance(true);
+}
+
+// Once middling blocks are seen to pile up, as in a list of small arrays, the heap takes them too.
+void Keeper::widen_if_due() {
+  const std::int64_t bytes = guest_.residency.row().other_bytes;
+  const std::int64_t growth = bytes - checked_bytes_.exchange(bytes);
+  if (4 * middling_bytes < 3 * kBytesBetweenChecks) return;
+  const std::int64_t piled = middling_growth_ += std::min<std::int64_t>(growth, middling_bytes);
+  if (piled < 0) middling_growth_ = 0;
+  if (piled > guest_.settings().budget / 8) smallest_managed = kSmallestMiddling;
+}
+
+void Keeper::expect(std::size_t bytes) {
+  start();
+  const EngineCall engine;
+  expected_until_ = sys::now() + sys::kSecond;
+  const auto most = static_cast<std::size_t>(guest_.settings().budget);
+  raise_to(guest_.residency.row().expected_bytes, static_cast<std::int64_t>(std::min(bytes, most)));
+  if (room() < 0) rebalance(true);
+  expected_until_ = sys::now() + sys::kSecond;
 }
 
 void Keeper::reset_in_child() {
@@ -79,6 +102,7 @@ void Keeper::run() {
     const std::uint32_t rung = bell;
     const sys::Nanoseconds now = sys::now();
     guest_.residency.row().heartbeat = now;
+    if (now > expected_until_) guest_.residency.row().expected_bytes = 0;
     // After pthread_exit() in main, the process ends with its last thread: that must not be ours.
     if (!measure() && thread_count() == 2 + movers_) std::exit(0);
     if (now - reaped_at > 250 * sys::kMillisecond) {

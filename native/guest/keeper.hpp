@@ -22,6 +22,8 @@ class Keeper {
   }
   // Measures now, and if the budget is overdrawn, holds the caller until that is mended.
   void check();
+  // Makes room for memory that is about to be filled, and keeps it until the launcher has seen it.
+  void expect(std::size_t bytes);
 
   // The parts of a fork: while the child is alone with the locks, and once it may start threads.
   void reset_in_child();
@@ -34,6 +36,7 @@ class Keeper {
   [[noreturn]] void run();
   std::optional<std::int64_t> anonymous_bytes();
   bool measure();
+  void widen_if_due();
   void rebalance(bool patient);
   void start_movers();
   void learn_if_crowded();
@@ -48,6 +51,9 @@ class Keeper {
   bool is_learning_ = false;
   int movers_ = 0;
   std::int64_t inherited_ = 0;
+  std::atomic<sys::Nanoseconds> expected_until_{0};
+  std::atomic<std::int64_t> checked_bytes_{0};
+  std::atomic<std::int64_t> middling_growth_{0};
 
   std::uint64_t activity_ = 0;
   sys::Nanoseconds quiet_since_ = 0;
@@ -58,10 +64,15 @@ class Keeper {
 // For each request that goes to another allocator. Unpageable memory can grow faster than the
 // keeper's thread gets to run, so the thread that asks for it measures too, now and then.
 extern thread_local constinit std::size_t unmeasured_bytes;
+// The part of that in blocks which the heap could take, though it prefers larger ones.
+extern thread_local constinit std::size_t middling_bytes;
+inline constexpr std::size_t kSmallestMiddling = 2 * kKiB;
+inline constexpr std::size_t kBytesBetweenChecks = 4 * kMiB;
 void check_unmanaged();
 inline void note_unmanaged(std::size_t size) {
   unmeasured_bytes += size;
-  if (unmeasured_bytes >= 4 * kMiB) [[unlikely]] {
+  if (size >= kSmallestMiddling && size < 64 * kKiB) middling_bytes += size;
+  if (unmeasured_bytes >= kBytesBetweenChecks) [[unlikely]] {
     check_unmanaged();
   }
 }

@@ -7,6 +7,7 @@
 
 #include "guest/pins.hpp"
 #include "guest/report.hpp"
+#include "guest/shared_memory.hpp"
 
 namespace ebbtide::guest {
 namespace {
@@ -93,6 +94,9 @@ HOOK(void*, mmap,
     if (!may_map_over(start, size, "mmap(MAP_FIXED)")) return fail<void*>(ENOMEM);
   }
   if ((flags & MAP_ANONYMOUS) != 0 && (protection & PROT_WRITE) != 0) note_unmanaged(size);
+  if ((flags & MAP_SHARED) != 0 && (protection & PROT_WRITE) != 0) {
+    expect_shared_memory((flags & MAP_ANONYMOUS) != 0 ? -1 : descriptor, size);
+  }
   // The next allocator maps memory while it starts, when a look-up would re-enter it.
   if (link_mmap.resolved.load(std::memory_order_relaxed) != nullptr) {
     return NEXT(mmap)(start, size, protection, flags, descriptor, offset);

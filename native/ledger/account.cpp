@@ -30,6 +30,13 @@ std::int64_t Account::leeway() const {
   return std::min(to_level, std::max(left, std::int64_t{0}));
 }
 
+std::int64_t Account::even_part() const {
+  const std::int64_t others = std::ranges::count_if(
+      ledger_.rows(), [&](const Row& other) { return &other != &row() && other.frame_bytes != 0; });
+  if (others == 0) return INT64_MAX;
+  return (pool_bytes(ledger_) - ledger_.shared_bytes()) / page_size() / (others + 1);
+}
+
 std::int64_t Account::shared_surplus() const {
   const JobTotals& totals = ledger_.totals();
   if (totals.shares.claimed == 0) return 0;

@@ -22,6 +22,8 @@ class Account {
   std::int64_t room() const;
   // How many more frames this process may have; negative if it should give some up.
   std::int64_t leeway() const;
+  // This process's even part of the pool, among those that hold frames.
+  std::int64_t even_part() const;
   // Shared frames that should go, beyond those that already are leaving.
   std::int64_t shared_surplus() const;
   bool others_are_hungry() const;

@@ -33,7 +33,9 @@ bool can_shrink(const Row& row, sys::Nanoseconds now) {
 std::int64_t pool_bytes(const Ledger& ledger) {
   const JobSettings& settings = ledger.settings();
   std::int64_t pool = settings.budget - settings.headroom - ledger.totals().unseen_bytes;
-  for (const Row& row : ledger.rows()) pool -= row.other_bytes + guessed_copies(row);
+  for (const Row& row : ledger.rows()) {
+    pool -= row.other_bytes + row.expected_bytes + guessed_copies(row);
+  }
   return pool;
 }
 

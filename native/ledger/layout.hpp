@@ -80,9 +80,10 @@ struct JobTotals {
 struct alignas(64) Row {
   std::atomic<bool> taken;
   Tally generation;
-  Tally frame_bytes;  // private frames
-  Tally fixed_bytes;  // what it cannot give up: its pins and its floor
-  Tally other_bytes;  // what cannot be paged, less what came with a fork
+  Tally frame_bytes;     // private frames
+  Tally fixed_bytes;     // what it cannot give up: its pins and its floor
+  Tally other_bytes;     // what cannot be paged, less what came with a fork
+  Tally expected_bytes;  // shared memory that is about to be filled
   Tally live_bytes;
   Tally promised_bytes;  // the live bytes that are not lazy zeros
   Tally wanted_bytes;

@@ -126,10 +126,10 @@ void Ledger::clear_row(RowIndex index) {
   ++row.generation;
   shares_.for_each_held(index, [&](Share share) { release_share(index, share); });
   slots_.for_each_held(index, [&](Slot slot) { release_slot(index, slot); });
-  for (Tally* tally :
-       {&row.frame_bytes, &row.fixed_bytes, &row.other_bytes, &row.live_bytes, &row.promised_bytes,
-        &row.wanted_bytes, &row.wanted_until, &row.heartbeat, &row.forked_bytes, &row.faulted_bytes,
-        &row.surveying_faulted_bytes, &row.surveyed_faulted_bytes}) {
+  for (Tally* tally : {&row.frame_bytes, &row.fixed_bytes, &row.other_bytes, &row.expected_bytes,
+                       &row.live_bytes, &row.promised_bytes, &row.wanted_bytes, &row.wanted_until,
+                       &row.heartbeat, &row.forked_bytes, &row.faulted_bytes,
+                       &row.surveying_faulted_bytes, &row.surveyed_faulted_bytes}) {
     *tally = 0;
   }
   row.taken = false;
@@ -175,7 +175,7 @@ void Ledger::release_slot(RowIndex row, Slot slot) {
 void Ledger::release_share(RowIndex row, Share share) {
   shares_.release(row, share, [&] {
     ShareRecord& record = share_records_[share];
-    if (record.leaving.exchange(false)) --totals().shares_leaving;
+    mark_staying(share);
     if (const std::uint64_t copy = record.copy.exchange(0)) slots_.let_go(slot_of(copy), [] {});
   });
   ++totals().share_changes;
@@ -202,6 +202,10 @@ void Ledger::mark_leaving(Share share) {
   ++totals().shares_leaving;
   ++totals().share_changes;
   ring();
+}
+
+void Ledger::mark_staying(Share share) {
+  if (share_records_[share].leaving.exchange(false)) --totals().shares_leaving;
 }
 
 void Ledger::bequeath(RowIndex parent, RowIndex child) {

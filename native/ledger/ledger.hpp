@@ -61,6 +61,7 @@ class Ledger {
   std::optional<SavedCopy> take_copy(RowIndex row, Share share);
   // A shared frame's memory is freed only when every holder has dropped it: this asks them to.
   void mark_leaving(Share share);
+  void mark_staying(Share share);
   bool is_leaving(Share share) const { return share_records_[share].leaving; }
 
   // Gives a child of a fork every slot and share of its parent.

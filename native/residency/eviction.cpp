@@ -58,8 +58,10 @@ Status Residency::evict_frozen(Page& page) {
       if (const std::optional<SavedCopy> copy = ledger.take_copy(account_.index(), page.share)) {
         page.home = {Home::Kind::kDisk, 0, copy->checksum, 0, copy->slot};
       } else {
+        ledger.mark_leaving(page.share);  // or every holder would write it at once
         const Status saved = save(page);
         file(page, Queue::kFrozen);
+        if (!saved.ok()) ledger.mark_staying(page.share);
         EBBTIDE_TRY(saved);
         ledger.offer_copy(page.share, {static_cast<Slot>(page.home.place), page.home.checksum});
       }

@@ -74,6 +74,7 @@ Status Residency::freeze(Page& page) {
   if (!share) return {Failure::kNoRoom};
   account_.give_back();
   page.frozen = true;
+  ++frozen_pages_;
   page.share = *share;
   file(page, Queue::kFrozen);
   return {};
@@ -84,6 +85,7 @@ bool Residency::thaw(Page& page) {
   account_.take();
   account_.ledger().release_share(account_.index(), page.share);
   page.frozen = false;
+  --frozen_pages_;
   file_as_used(page);
   return true;
 }
@@ -93,6 +95,7 @@ void Residency::drop_frozen_frame(Page& page) {
   backend_.destroy_frame(page.frame);
   if (account_.is_valid()) account_.ledger().release_share(account_.index(), page.share);
   page.frozen = false;
+  --frozen_pages_;
 }
 
 }  // namespace ebbtide

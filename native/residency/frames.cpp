@@ -9,8 +9,9 @@ Status Residency::obtain_frame(Frame& frame) {
   int failures = 0;
   Status failure;
   ++seeking_;
+  if (loose_frames() < config_.floor) adjust_floor();
   while (failures < kAttempts) {
-    const bool below_floor = loose_frames() < config_.floor;
+    const bool below_floor = loose_frames() < floor_;
     std::optional<Frame> found = take_spare_frame();
     if (!found && create_frame(frame, false).ok()) found = frame;
     if (!found && below_floor && create_frame(frame, true).ok()) found = frame;

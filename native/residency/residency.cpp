@@ -5,6 +5,7 @@ namespace ebbtide {
 
 Status Residency::open(const ResidencyConfig& config) {
   config_ = config;
+  floor_ = config.floor;
   const Range space = backend_.space();
   const std::size_t page_size = backend_.page_size();
   config_.most_pieces =
@@ -24,8 +25,8 @@ ResidencyStats Residency::stats() {
   const Locked locked(lock_);
   collect_deaths();
   const std::size_t page = table_.page_size();
-  return {.frame_bytes = (frames() - credits_ + table_.size(Queue::kFrozen)) * page +
-                         resident_pieces_ * config_.piece_size,
+  return {.frame_bytes =
+              (frames() - credits_ + frozen_pages_) * page + resident_pieces_ * config_.piece_size,
           .spare_bytes = spare_frames() * page,
           .pinned_bytes = pinned_pages_ * page,
           .cached_bytes = tiers_.cached_bytes(),
@@ -164,6 +165,13 @@ void Residency::drop_pin(Page& page) {
   if (page.queue == Queue::kPinned) file_as_used(page);
 }
 
-void Residency::publish_pins() { account_.set_fixed(pinned_pages_ + config_.floor); }
+void Residency::publish_pins() { account_.set_fixed(pinned_pages_ + floor_); }
+
+// The floors of many processes would add up to more than the budget.
+void Residency::adjust_floor() {
+  const auto most = static_cast<std::int64_t>(config_.floor);
+  floor_ = std::clamp(account_.even_part(), most / 2, most);
+  publish_pins();
+}
 
 }  // namespace ebbtide

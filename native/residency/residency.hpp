@@ -21,7 +21,8 @@ struct ResidencyConfig {
   // Whether the program touches pages without pinning them. Then pages are hidden to see their
   // touches, and written behind so that a fault finds a frame ready.
   bool serves_faults = false;
-  // Frames outside all pins that the process gets even if the budget has none left.
+  // Frames outside all pins that the process gets even if the budget has none left. In a crowd
+  // it gets down to half as many.
   std::size_t floor = 0;
   // A cap on those frames, below the budget's.
   std::size_t ceiling = SIZE_MAX;
@@ -158,6 +159,7 @@ class Residency {
   std::size_t spare_frames() const;
   // Those that the policy has a say over.
   std::size_t loose_frames() const { return frames() - credits_ - table_.size(Queue::kPinned); }
+  void adjust_floor();
   void file(Page& page, Queue queue);
   void file_as_used(Page& page);
   void set_state(Page& page, State state, bool writable = false);
@@ -274,6 +276,8 @@ class Residency {
   std::size_t seeking_ = 0;   // busy pages that still need a frame
   std::size_t fetching_ = 0;  // busy pages that a mover is reading ahead
   std::size_t pinned_pages_ = 0;
+  std::size_t frozen_pages_ = 0;
+  std::size_t floor_ = 0;
   std::atomic<std::size_t> wired_pages_{0};
   std::uint64_t touches_ = 0;
   std::int64_t share_changes_seen_ = 0;

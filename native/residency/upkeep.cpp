@@ -70,8 +70,7 @@ bool Residency::needs_cleaning() const {
   const std::size_t needed =
       reserve + seeking_ + std::min<std::size_t>(table_.size(Queue::kWanted), 16);
   const std::size_t coming = spare_frames() + table_.size(Queue::kReady) + saving_;
-  if (coming >= needed || frames() < table_.size(Queue::kPinned) + credits_ + config_.floor)
-    return false;
+  if (coming >= needed || frames() < table_.size(Queue::kPinned) + credits_ + floor_) return false;
   return leeway() < static_cast<std::int64_t>(needed - coming);
 }
 
@@ -101,6 +100,10 @@ Status Residency::shed(bool& progress) {
   if (table_.size(Queue::kFrozen) == 0 || account_.shared_surplus() <= 0) return {};
   for (Page* page = table_.oldest(Queue::kFrozen); page != nullptr; page = table_.newer(*page)) {
     if (page->pins != 0 || policy_.favour().covers(table_.index(*page))) continue;
+    if (account_.ledger().is_leaving(page->share) && page->dirty &&
+        !account_.ledger().has_copy(page->share)) {
+      continue;  // another holder is writing it
+    }
     progress = true;
     return thaw(*page) ? Status{} : evict_frozen(*page);
   }
@@ -135,6 +138,7 @@ Status Residency::rebalance(bool patient) {
   wait_at_fork();
   collect_deaths();
   stop_watching_if_calm();
+  adjust_floor();
   EBBTIDE_TRY(settle_shares());
   for (bool progress = true; progress && sys::now() < deadline;) {
     wait_at_fork();

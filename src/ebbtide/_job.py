@@ -22,6 +22,8 @@ _SPARE_SHARES = 4096
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 _PAUSE_PER_SURVEY_SECOND = 15
 _DISK_CHECK_SECONDS = 0.5
+_STEADYING_SECONDS = 1
+_FEW_PROCESSES = 2  # the program and the launcher's witness
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class Job:
         self.environment = {
             "EBBTIDE_JOB": f"{os.fstat(ledger).st_ino}:{smallest}:{_path_for_children(ledger)}"
         }
+        self._unseen: list[tuple[float, int]] = []
         self._disk_checked = -_DISK_CHECK_SECONDS
         self._own_bytes = self._bytes = self._peak_bytes = self._tree.unreclaimable_bytes()
         self._unpageable = self._peak_unpageable = self._latest_unpageable = self._own_bytes
@@ -197,7 +200,7 @@ class Job:
         self._tree.refresh()
         if self._tree.pids() != pids:
             return  # a fork or an exit has moved memory between the terms of the sum
-        ledger.end_survey(max(charged - counted, 0))
+        ledger.end_survey(self._steadied(max(charged - counted, 0), len(pids)))
 
         # Processes are read one after another, so only what two surveys agree on is reported.
         self._peak_bytes = max(self._peak_bytes, min(self._bytes, total))
@@ -206,6 +209,14 @@ class Job:
         self._unpageable = min(self._latest_unpageable, unpageable)
         self._latest_unpageable = unpageable
         self._peak_unpageable = max(self._peak_unpageable, self._unpageable)
+
+    def _steadied(self, unseen: int, processes: int) -> int:
+        """Frames in transit make each process's count err for a moment, and the errors add up."""
+        now = time.monotonic()
+        window = _STEADYING_SECONDS if processes > _FEW_PROCESSES else 0
+        self._unseen = [(then, size) for then, size in self._unseen if now - then < window]
+        self._unseen.append((now, unseen))
+        return max(size for _, size in self._unseen)
 
 
 def _path_for_children(descriptor: int) -> Path:
