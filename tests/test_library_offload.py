@@ -57,6 +57,8 @@ def test_o11_a_pin_is_all_or_nothing_and_counts_a_buffer_once(device):
         assert device.stats().pinned_bytes == 5 * PAGE
         pin.release()
     assert device.stats().pinned_bytes == 0
+    with pytest.raises(ebbtide.Error, match="has been released"), pin:
+        pass
 
 
 @pytest.mark.parametrize("budget", ["4M", "100M", 1 << 20, 3_000_000])
@@ -149,6 +151,14 @@ def test_a_lower_budget_takes_effect_at_once(device):
     device.pin(read=buffers).release()
     with pytest.raises(ValueError, match="opened with"):
         device.budget = 9 * PAGE
+
+
+def test_a_budget_that_cannot_be_reached_is_not_set():
+    with opened(spill_limit=0) as device:
+        small, large = filled(device, 64, persistent=True), filled(device, 64, 1)
+        with pytest.raises(ebbtide.OutOfMemory):
+            device.budget = PAGE
+        assert (device.budget, holds(small), holds(large, 1)) == (8 * PAGE, True, True)
 
 
 def test_adopted_memory_is_loaded_on_use_and_dropped_for_free(device):

@@ -62,7 +62,7 @@ Status Device::open(const DeviceConfig& config) {
 // Holes cost no memory, so the space is generous: but many devices have to fit in one process.
 Status Device::reserve_space(const DeviceConfig& config) {
   constexpr std::size_t kMostPages = std::size_t{1} << 24;
-  const std::size_t wanted = std::clamp(2 * capacity(), 64 * kGiB, 512 * kGiB);
+  const std::size_t wanted = std::clamp(2 * capacity(), 256 * kGiB, 8 * kTiB);
   const std::size_t least = 2 * budget();
   std::size_t size = std::min(std::max(wanted, 4 * budget()), kMostPages * page_size_);
   while (true) {
@@ -97,7 +97,7 @@ void Device::close() {
   residency_->release_spare(SIZE_MAX);
 }
 
-// Under the lock. Without movers everything still works, on the callers' threads.
+// Without movers everything still works, on the callers' threads.
 void Device::start_movers() {
   constexpr std::size_t kMovers = 4;
   const auto body = [](void* residency) -> void* {
@@ -115,7 +115,6 @@ Outcome Device::set_budget(std::size_t bytes) {
   const Call call(*this);
   EBBTIDE_CHECK(call.open());
   bytes = round_down(bytes, page_size_);
-  const std::int64_t withheld = ledger_.settings().budget - static_cast<std::int64_t>(bytes);
   if (bytes == 0 || bytes > static_cast<std::size_t>(ledger_.settings().budget)) {
     return Refusal::kInvalid;
   }
@@ -123,8 +122,15 @@ Outcome Device::set_budget(std::size_t bytes) {
   if (occupied_bytes_ - pool_->stats().held_bytes > bytes + room_below_) {
     return Refusal::kOverCapacity;
   }
+  const std::size_t former = budget();
+  const Outcome outcome = shrink_to(bytes);
+  if (!outcome.ok()) static_cast<void>(shrink_to(former));
+  return outcome;
+}
+
+Outcome Device::shrink_to(std::size_t bytes) {
   budget_pages_ = bytes / page_size_;
-  ledger_.totals().unseen_bytes = withheld;
+  ledger_.totals().unseen_bytes = ledger_.settings().budget - static_cast<std::int64_t>(bytes);
   while (residency_->stats().frame_bytes > budget()) {
     const std::optional<StreamPoint> point = first_trailing_pin();
     if (point && residency_->stats().pinned_bytes > budget()) {

@@ -100,7 +100,7 @@ class Device final : private PoolOwner {
   Outcome create_stream(StreamId& stream);
   // The number of somebody else's stream, the same at every call. It must outlive its pins.
   Outcome import_stream(NativeStream handle, StreamId& stream);
-  // Waits for its work. Blocks allocated on it stay valid.
+  // Waits for it as synchronize() does. Blocks allocated on it stay valid.
   Outcome close_stream(StreamId stream);
   Outcome handle_of(StreamId stream, NativeStream& handle);
   // The point after the work queued so far.
@@ -110,7 +110,8 @@ class Device final : private PoolOwner {
   Outcome query(StreamPoint point, bool& complete);
   // Without patience this may return early, with kWouldWait.
   Outcome wait(StreamPoint point, Patience patience = Patience::kWait);
-  // Waits for every stream, which ends their pins and frees what they held.
+  // Waits for the device's own streams, and for every point given out on the others. That ends
+  // their pins and frees what they held.
   Outcome synchronize();
   // Makes the stream's later work wait for the point, through the driver.
   Outcome order_after(StreamId stream, StreamPoint point);
@@ -128,9 +129,9 @@ class Device final : private PoolOwner {
 
   // device.cpp
   Status reserve_space(const DeviceConfig& config);
+  // This and all that follow need the lock.
   void start_movers();
-
-  // The rest need the lock.
+  Outcome shrink_to(std::size_t bytes);
 
   // blocks.cpp
   Request shaped(Request request) const;

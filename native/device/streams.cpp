@@ -72,7 +72,7 @@ Outcome Device::retire_stream(StreamId stream) {
 
 Outcome Device::drain(StreamId stream) {
   Timeline* timeline = find_stream(stream);
-  return timeline != nullptr ? await({stream, timeline->promise()}, Patience::kWait) : Outcome{};
+  return timeline != nullptr ? await({stream, timeline->last()}, Patience::kWait) : Outcome{};
 }
 
 Outcome Device::handle_of(StreamId stream, NativeStream& handle) {

@@ -42,6 +42,9 @@ class Timeline {
 
   // A ticket for the work queued so far. Its event is recorded by flush(), or when first needed.
   std::uint64_t promise() { return promised_ = recorded_ + 1; }
+  // A ticket for all that the device must wait for. Somebody else's stream may be gone once its
+  // promises are kept, so no new one is made for it.
+  std::uint64_t last() { return owned_ ? promise() : promised_; }
   Status flush();
   // Never blocks. A failure of the driver counts as not yet.
   bool completed(std::uint64_t ticket);

@@ -72,6 +72,8 @@ class BufferMap(Mapping[Key, Buffer]):
         self, *, read: Iterable[Key] = (), write: Iterable[Key] = (), stream: Stream | None = None
     ) -> Pin:
         """As `Device.pin`, by key."""
+        if isinstance(read, str) or isinstance(write, str):
+            raise TypeError("read and write must be lists of keys, not one key")
         return self._device.pin(
             read=[self[key] for key in read], write=[self[key] for key in write], stream=stream
         )

@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakValueDictionary
 
 from ebbtide import _device
 from ebbtide._errors import AlreadyAllocated, Closed, Error, NotAllocated, OutOfMemory
@@ -23,7 +24,7 @@ _HOLDERS_SHOWN = 5
 
 
 class Engine(_device.Core):
-    """It refers to no buffer and no stream, so dropping those needs no garbage collection."""
+    """It keeps no buffer and no stream alive, so dropping those needs no garbage collection."""
 
     def __init__(self, name: str, kind: str, index: int) -> None:
         super().__init__()
@@ -36,6 +37,7 @@ class Engine(_device.Core):
         self.lock = threading.RLock()  # over `closing` and `workers`; never held while waiting
         self.closing = False
         self.workers: dict[int, Worker] = {}
+        self.foreign_streams: WeakValueDictionary[int, Stream] = WeakValueDictionary()
         self._unwatched_bytes = 16 * MIB  # too little to be worth a thread
         found, self.warning = self.connect(kind, index)
         if not found:

@@ -18,6 +18,7 @@ from ebbtide._spill_dir import choose_spill_dir
 _NAME = re.compile(r"(host|gmem)|(cuda|ascend)(?::([0-9]{1,6}))?")
 _FEWEST_PAGES = 32
 _LARGEST_PAGE = GIB
+_USUAL_SPILL_LIMIT = 256 * GIB  # a device reserves addresses for twice what it can hold
 _SPILL_DIR_VARIABLE = "EBBTIDE_SPILL_DIR"
 
 
@@ -138,7 +139,8 @@ def _spill_slots(engine: Engine, request: str | os.PathLike[str] | None, limit: 
 
 def _slots_in(directory: Path, limit: Size | None, page: int) -> int:
     disk = shutil.disk_usage(directory)
-    most = None if limit is None else to_bytes(limit, "spill_limit", whole=disk.free)
-    if most is None and disk.total != 0:
-        most = disk.free
+    if limit is not None:
+        most = to_bytes(limit, "spill_limit", whole=disk.free)
+    else:  # some network file systems do not know their size
+        most = min(disk.free, _USUAL_SPILL_LIMIT) if disk.total else _USUAL_SPILL_LIMIT
     return _geometry.slots_for(directory, most, page)

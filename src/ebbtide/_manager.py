@@ -11,7 +11,6 @@ from ebbtide._arguments import (
     Bytes,
     Size,
     address_of,
-    check_labels,
     host_bytes,
     to_bytes,
     to_count,
@@ -34,12 +33,14 @@ class Pin(Unique):
 
     __slots__ = ("_native",)
 
-    _native: _device.Pin
+    _native: _device.Pin | None
 
     def __init__(self) -> None:
         raise TypeError("pins come from Device.pin()")
 
     def __enter__(self) -> Self:
+        if self._native is None:
+            raise Error("this pin has been released; take a new one with Device.pin()")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -47,7 +48,9 @@ class Pin(Unique):
 
     def release(self) -> None:
         """Ends the pin: at once, or when the work queued so far on its stream has finished."""
-        self._native.release()
+        native, self._native = self._native, None
+        if native is not None:
+            native.release()
 
 
 class Device(Unique):
@@ -275,6 +278,8 @@ class Device(Unique):
             )
         for worker in list(self._engine.workers.values()):
             worker.synchronize()
+        for stream in list(self._engine.foreign_streams.values()):
+            stream.synchronize()
         self._engine.synchronize()
         raise_unseen_failure(self._engine)
 

@@ -1,5 +1,6 @@
 """Gives idle memory back when the machine, or the container, runs short."""
 
+import contextlib
 import os
 import threading
 import time
@@ -49,8 +50,9 @@ class _Watch:
         with self._lock:
             self._caches[id(cache)] = weakref.ref(cache)
             if not self._running:
-                threading.Thread(target=self._run, name="ebbtide pressure", daemon=True).start()
-                self._running = True
+                with contextlib.suppress(RuntimeError):  # no more threads: trim() still works
+                    threading.Thread(target=self._run, name="ebbtide pressure", daemon=True).start()
+                    self._running = True
 
     def remove(self, cache: Cache) -> None:
         with self._lock:

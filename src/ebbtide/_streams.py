@@ -75,6 +75,7 @@ class Stream(Unique):
         else:
             self._handle = to_count(handle, "handle")
             self._id = engine.import_stream(self._handle)
+            engine.foreign_streams[id(self)] = self
         self._open = True
         self._release = weakref.finalize(self, release)
         self._release.atexit = False
@@ -192,6 +193,7 @@ class Stream(Unique):
                 self.synchronize()
         finally:
             self._open = False
+            self._engine.foreign_streams.pop(id(self), None)
             self._release()
 
     def _number(self, engine: Engine) -> int:
