@@ -18,6 +18,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <random>
 #include <string_view>
 #include <vector>
 
@@ -32,10 +33,16 @@ inline void require(bool kept, const char* rule) {
 }
 
 inline void fill_with_noise(void* start, std::size_t size) {
-  static std::uint64_t state = 1;
-  for (std::size_t done = 0; done < size; done += sizeof state) {
-    state = state * 6364136223846793005U + 1442695040888963407U;
-    std::memcpy(static_cast<char*>(start) + done, &state, std::min(sizeof state, size - done));
+  constexpr std::size_t kStretch = 4093;
+  static std::minstd_rand random;
+  static const std::vector<char> noise = [] {
+    std::vector<char> bytes(2 * kStretch);
+    std::ranges::generate(bytes, std::ref(random));
+    return bytes;
+  }();
+  for (std::size_t done = 0; done < size; done += kStretch) {
+    std::memcpy(static_cast<char*>(start) + done, &noise[random() % kStretch],
+                std::min(kStretch, size - done));
   }
 }
 
