@@ -23,6 +23,7 @@ import torch
 import torch._dynamo
 from accelerators import Fake
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ebbtide.torch
 from ebbtide import _frameworks, _torch_mode, _torch_runtime
@@ -172,7 +173,8 @@ def outputs_resizes_and_composites_are_covered():
     with offload():
         grid, out = torch.arange(6.0 * PAGE).view(6, PAGE), torch.empty(0)
         torch.add(grid, 1, out=out)
-        out.resize_(12, PAGE)
+        out.resize_(7, PAGE)
+        out.untyped_storage().resize_(8 * 4 * PAGE)
         with torch.inference_mode():
             flat = grid.t().reshape(-1)
         crowd_out()
@@ -191,6 +193,16 @@ def sparse_tensors_and_subclasses_are_covered():
         crowd_out()
         assert all(torch.equal(each @ ones, ones) for each in sparse)
         assert (pair + 1).b.sum().item() == 64 * 66
+
+
+@scenario
+def gradients_with_no_memory_and_recomputation_are_covered():
+    with offload():
+        weights = torch.full((PAGE,), -2.0, requires_grad=True)
+        loss = checkpoint(lambda x: x.sgn() + x.square(), weights, use_reentrant=False).sum()
+        crowd_out()
+        loss.backward()
+        assert weights.grad.sum().item() == -4 * PAGE
 
 
 @scenario
@@ -263,8 +275,11 @@ def out_of_memory_is_pytorchs_error_and_ebbtides():
 
 @scenario
 def what_cannot_be_covered_is_refused():
+    torch._C._cuda_jiterator_compile_and_launch_kernel = print
     with offload():
         tensor = torch.ones(4)
+        with pytest.raises(ebbtide.Error, match="kernels use memory"):
+            torch._C._cuda_jiterator_compile_and_launch_kernel(tensor)
         with pytest.raises(ebbtide.Error, match="collective"):
             torch.ops._c10d_functional.all_reduce(tensor, "sum", "0")
         with pytest.raises(ebbtide.Error, match=r"torch\.compile"):

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._dynamo import eval_frame
@@ -17,6 +18,10 @@ _Function = Callable[..., Any]
 
 # Printing switches dispatch modes off, and so does torch.tensor() for a list of tensors.
 _READERS = ("__repr__", "__float__", "__int__", "__index__", "__bool__", "__complex__")
+# These launch kernels of their own, and exist only in builds for CUDA.
+_LAUNCHERS = re.compile(
+    r"_cuda_jiterator_|_nccl_(reduce|all_|broadcast)|_broadcast(_coalesced|_out)?$"
+)
 # Triton's launcher and __cuda_array_interface__ call the first.
 _EXPOSERS = (
     (torch.Tensor, "data_ptr"),
@@ -43,6 +48,9 @@ def guarded(mode: PinningMode) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name in _READERS:
             stack.enter_context(_wrapped(torch.Tensor, name, reader))
+        stack.enter_context(_wrapped(torch.UntypedStorage, "resize_", reader))
+        for name in filter(_LAUNCHERS.match, dir(torch._C)):
+            stack.enter_context(_wrapped(torch._C, name, _refuse_launching))
         for owner, name in _EXPOSERS:
             stack.enter_context(_wrapped(owner, name, exposer))
         stack.enter_context(_wrapped(threading.Thread, "start", start))
@@ -62,6 +70,13 @@ def _run_in_mode(mode: PinningMode, run: Callable[[], None]) -> None:
         run()
     finally:
         _python_dispatch._pop_mode()
+
+
+def _refuse_launching(original: _Function, *_: object) -> NoReturn:
+    raise Error(
+        f"ebbtide.torch.offload() cannot cover {original.__name__}, whose kernels use memory "
+        "without saying so. Run it outside the block."
+    )
 
 
 def _refuse_compiling(original: _Function, callback: object) -> Any:

@@ -25,6 +25,10 @@ class PinningMode(TorchDispatchMode):
         self._devices = devices
         self._current_stream = current_stream
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and skipping takes time at every operator
+
     def __torch_dispatch__(
         self,
         operator: Any,
@@ -52,8 +56,8 @@ class PinningMode(TorchDispatchMode):
         return None if results[0] is None else [each for result in results for each in result]
 
     @contextlib.contextmanager
-    def reading(self, tensor: torch.Tensor) -> Iterator[None]:
-        """Pins a tensor for code that switches dispatch modes off."""
+    def reading(self, tensor: torch.Tensor | torch.UntypedStorage) -> Iterator[None]:
+        """Pins a tensor for code that reads it behind the mode's back."""
         reads: list[int] = []
         add_storages(tensor, reads)
         pins: dict[int, Any] = {}

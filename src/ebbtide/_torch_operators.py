@@ -65,7 +65,10 @@ def add_storages(value: object, addresses: list[int]) -> None:
     """Appends the address of each storage behind a tensor, or a nest of lists of them."""
     if isinstance(value, torch.Tensor):
         if torch._C._has_storage(value):
-            addresses.append(value.untyped_storage().data_ptr())
+            try:
+                addresses.append(value.untyped_storage().data_ptr())
+            except RuntimeError:
+                return  # it has no memory, like autograd's stand-in for zeros
             if value.is_quantized and value.qscheme() != torch.per_tensor_affine:
                 parts = value.q_per_channel_scales(), value.q_per_channel_zero_points()
                 add_storages(parts, addresses)
@@ -75,6 +78,8 @@ def add_storages(value: object, addresses: list[int]) -> None:
     elif isinstance(value, (list, tuple)):
         for member in value:
             add_storages(member, addresses)
+    elif isinstance(value, torch.UntypedStorage):
+        addresses.append(value.data_ptr())
 
 
 def in_batches(operator: Any, arguments: Sequence[Any], most_bytes: int) -> Iterator[list[Any]]:
