@@ -3,7 +3,7 @@
 //
 // A hook's shape has one letter for each argument:
 //   .        not a pointer
-//   #        a descriptor that the call changes or writes to
+//   #        a descriptor, which must not be one of the guest's
 //   s        a string
 //   p        a structure of up to a kilobyte
 //   P        the same, up to 16 KiB
@@ -100,8 +100,8 @@ PLAIN(name_to_handle_at, ".spp") PLAIN(open_by_handle_at, ".p")
 PLAIN(dup, "#") PLAIN(fdopen, "#") PLAIN_64(ftruncate, "#") PLAIN_64(fallocate, "#")
 PLAIN_64(fcntl, "#.p") PLAIN_64(lockf, "#")
 
-PLAIN_64(stat, "sp") PLAIN_64(lstat, "sp") PLAIN_64(fstat, ".p") PLAIN_64(fstatat, ".sp")
-PLAIN_64(__xstat, ".sp") PLAIN_64(__lxstat, ".sp") PLAIN_64(__fxstat, "..p")
+PLAIN_64(stat, "sp") PLAIN_64(lstat, "sp") PLAIN_64(fstat, "#p") PLAIN_64(fstatat, ".sp")
+PLAIN_64(__xstat, ".sp") PLAIN_64(__lxstat, ".sp") PLAIN_64(__fxstat, ".#p")
 PLAIN_64(__fxstatat, "..sp") PLAIN(statx, ".s..p") PLAIN_64(statfs, "sp") PLAIN_64(fstatfs, ".p")
 PLAIN_64(statvfs, "s") PLAIN(access, "s") PLAIN(faccessat, ".s") PLAIN(eaccess, "s")
 PLAIN(euidaccess, "s") PLAIN(pathconf, "s")

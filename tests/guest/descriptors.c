@@ -59,6 +59,7 @@ CASE(using_numbers_after_closing_them) {
     FAILS(ftruncate(number, 0), EBADF);
     FAILS(fcntl(number, F_SETFL, O_APPEND), EBADF);
     FAILS(dup(number), EBADF);
+    FAILS(fstat(number, &(struct stat){0}), EBADF);
     CHECK(fdopen(number, "w") == NULL);
   }
   check_paging(data);
