@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,9 +38,11 @@ CAUSES = {
 SWEPT = [(kind, sticky) for kind in ("mapping", "read", "write") for sticky in (False, True)]
 
 
-def run_with_fault(kind: str, nth: int, sticky: bool) -> Outcome:
-    settings = [f"LD_PRELOAD={library('fault_shim')}", f"FAULT={kind} {nth} {sticky:d}"]
-    return run_paged("env", *settings, program("spiller"), "spill", torture=False)
+def run_with_fault(kind: str, nth: int, sticky: bool, scene: str = "spill") -> Outcome:
+    """In the scene that splits pages, only the calls for pieces can fail."""
+    largest = MIB // 16 if scene == "scatter" else sys.maxsize
+    settings = [f"LD_PRELOAD={library('fault_shim')}", f"FAULT={kind} {nth} {sticky:d} {largest}"]
+    return run_paged("env", *settings, program("spiller"), scene, torture=False)
 
 
 def has_fired(outcome: Outcome) -> bool:
@@ -90,6 +93,23 @@ def test_each_call_fails_in_turn(kind, sticky):
     print(f"\n{kind}, {sticky=}: {dict(endings)}")
     assert outcome.succeeded().stdout == "right\n"
     assert endings.total() >= 10
+
+
+@pytest.mark.parametrize(("kind", "ending"), [("write", "right"), ("flipped_bit", "stopped")])
+def test_a_call_for_a_piece_fails(kind, ending):
+    outcome = run_with_fault(kind, 10, False, "scatter")
+    assert has_fired(outcome), outcome.stderr
+    assert ending_of(outcome, kind, False) == ending
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("kind", "sticky"), SWEPT)
+def test_calls_for_pieces_fail(kind, sticky):
+    """There are thousands, and they repeat every few calls."""
+    for nth in (*range(30, 36), *range(20000, 20006)) if kind == "mapping" else (1, 2, 500):
+        outcome = run_with_fault(kind, nth, sticky, "scatter")
+        assert has_fired(outcome), nth
+        ending_of(outcome, kind, sticky)
 
 
 @pytest.mark.parametrize(("kind", "sticky"), [("interruption", False), ("short", True)])

@@ -1,7 +1,8 @@
 // Preloaded behind ebbtide, whose engine makes all its system calls through the next syscall().
 //
-// FAULT is "KIND N STICKY": the Nth call of that kind goes wrong, and all later ones too if STICKY
-// is 1. The first fault prints "fault fired".
+// FAULT is "KIND N STICKY LARGEST": the Nth call of that kind goes wrong, and all later ones too if
+// STICKY is 1. Calls for more than LARGEST bytes do not count. The first fault prints "fault
+// fired".
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdatomic.h>
@@ -14,10 +15,11 @@
 static long (*next)(long, ...);
 static char kind[16];
 static int nth, sticky;
+static long largest;
 
 __attribute__((constructor)) static void read_settings(void) {
   next = dlsym(RTLD_NEXT, "syscall");
-  if (sscanf(getenv("FAULT"), "%15s %d %d", kind, &nth, &sticky) != 3) abort();
+  if (sscanf(getenv("FAULT"), "%15s %d %d %ld", kind, &nth, &sticky, &largest) != 4) abort();
 }
 
 static bool fires(const char* this_kind) {
@@ -32,6 +34,7 @@ long syscall(long number, long a, long b, long c, long d, long e, long f) {
   const bool maps = number == SYS_mmap || number == SYS_mremap || number == SYS_mprotect;
   const bool reads = number == SYS_pread64 && c >= 4096;  // smaller reads are of /proc
   const bool writes = number == SYS_pwrite64;
+  if ((maps ? b : c) > largest) return next(number, a, b, c, d, e, f);
   if (maps && fires("mapping")) return errno = ENOMEM, -1;
   if (reads && fires("read")) return errno = EIO, -1;
   if (writes && fires("write")) return errno = ENOSPC, -1;

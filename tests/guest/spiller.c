@@ -44,3 +44,47 @@ SCENE(spill) {
   CHECK(munmap(mapped, small) == 0);
   puts("right");
 }
+
+// Threads add to words all over an array, which makes the pager split its pages into pieces.
+enum { kWords = 64 * MIB / 8, kScatterers = 4, kAdditions = 2500 };
+static _Atomic uint64_t* counters;
+static atomic_bool is_split;
+static atomic_size_t additions;
+
+static void* scatter_some(void* first) {
+  unsigned seed = (uintptr_t)first;
+  for (int left = kAdditions; left > 0; left -= is_split) {
+    _Atomic uint64_t* word = counters + rand_r(&seed) % kWords;
+    *word += 1ul << 32;
+    CHECK(++additions < 100000);
+    // Only a piece can be in memory while a neighbour in its page is not.
+    char* near = (char*)((uintptr_t)word ^ (256 * KIB));
+    if (!is_split && resident_bytes(word, 1) != 0 && resident_bytes(near, 1) == 0) {
+      is_split = resident_bytes(word, 1) != 0;
+    }
+  }
+  return NULL;
+}
+
+SCENE(scatter) {
+  counters = granted(aligned_alloc(2 * MIB, kWords * 8), NULL);
+  stamp((uint64_t*)counters, kWords * 8, 0);
+  pthread_t threads[kScatterers];
+  for (size_t index = 0; index < kScatterers; ++index) {
+    threads[index] = spawn(scatter_some, (void*)(index + 1));
+  }
+  for (size_t index = 0; index < kScatterers; ++index) join(threads[index]);
+
+  // The kernel reads the first part while it is in pieces.
+  static uint64_t copy[MIB / 8];
+  const int file = pattern_file("data", 0);
+  CHECK((size_t)granted((void*)pwrite(file, counters, MIB, 0), (void*)-1) == MIB);
+  CHECK(read(file, copy, MIB) == MIB && memcmp(copy, counters, MIB) == 0);
+  size_t total = 0;
+  for (size_t index = 0; index < kWords; ++index) {
+    CHECK((uint32_t)counters[index] == index);
+    total += counters[index] >> 32;
+  }
+  CHECK(total == additions);
+  puts("right");
+}
