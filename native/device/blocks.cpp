@@ -55,7 +55,7 @@ Outcome Device::allocate(const Request& request, Block& block) {
     pool_->free(placed->range.start);
     return Refusal::kOverBudget;
   }
-  residency_->occupancy().occupy(placed->range);
+  occupy(placed->range);
   occupied_bytes_ += placed->range.size;
   block = *placed;
   return {};
@@ -81,7 +81,7 @@ Outcome Device::allocate_group(std::span<const Request> members, std::span<Block
     for (const Block& block : blocks) pool_->free(block.range.start);
     return Refusal::kOverBudget;
   }
-  for (const Block& block : blocks) residency_->occupancy().occupy(block.range);
+  for (const Block& block : blocks) occupy(block.range);
   occupied_bytes_ += range.size;
   return {};
 }
@@ -96,7 +96,7 @@ Outcome Device::adopt(std::byte* home, std::size_t size, Block& block) {
   const std::optional<Block> placed = pool_->allocate(request);
   if (!placed) return Refusal::kNoAddresses;
   block = *placed;
-  residency_->occupancy().occupy(block.range);
+  occupy(block.range);
   poll();  // the pins of the pages' last users have completed, but may not have been ended
   Status status;
   {
@@ -114,7 +114,7 @@ Outcome Device::adopt(std::byte* home, std::size_t size, Block& block) {
 Outcome Device::free(Address start) {
   const Call call(*this);
   EBBTIDE_CHECK(call.entered());
-  const std::optional<Block> freed = pool_->free(start);
+  const std::optional<Block> freed = retire(start);
   if (!freed) return Refusal::kUnknownBlock;
   if (!freed->has_pending_uses) vacate(freed->range);
   if (closed_) residency_->release_spare(SIZE_MAX);
@@ -132,7 +132,7 @@ Outcome Device::free_adopted(Range block) {
     // A block whose pages still know their old home must never be handed out again.
     EBBTIDE_CHECK(residency_->discard(block));
   }
-  const std::optional<Block> freed = pool_->free(block.start);
+  const std::optional<Block> freed = retire(block.start);
   if (!freed) return Refusal::kUnknownBlock;
   occupied_bytes_ += block.size;  // as vacate() expects
   if (!freed->has_pending_uses) vacate(block);
@@ -146,6 +146,7 @@ Outcome Device::free_except(Address start, std::span<const Range> keep) {
   const std::optional<Block> block = pool_->find(start);
   if (!block) return Refusal::kUnknownBlock;
   EBBTIDE_CHECK(outcome_of(pool_->free_except(start, keep)));
+  if (learning_) residency_->foresight().freed(block->range);
   if (block->has_pending_uses) return {};
   for (const Range& kept : keep) {
     vacate(Range::between(start, kept.start));
@@ -182,6 +183,17 @@ Outcome Device::change_references(Address start, CountChange change, std::uint32
   if (!result) return Refusal::kInvalid;
   count = *result;
   return {};
+}
+
+void Device::occupy(Range block) {
+  residency_->occupancy().occupy(block);
+  if (learning_) residency_->foresight().allocated(block);
+}
+
+std::optional<Block> Device::retire(Address start) {
+  const std::optional<Block> freed = pool_->free(start);
+  if (freed && learning_) residency_->foresight().freed(freed->range);
+  return freed;
 }
 
 void Device::released(const Block& block) { vacate(block.range); }

@@ -39,6 +39,8 @@ class Device final : private PoolOwner {
   Residency& residency() { return *residency_; }
   std::size_t budget() const { return budget_pages_ * page_size_; }
   std::size_t page_size() const { return page_size_; }
+  // What kernels may touch after a block. It is allocated with the block, and must be pinned too.
+  std::size_t padding() const { return traits_.padding; }
   // What all the tiers together can hold.
   std::size_t capacity() const { return budget() + room_below_; }
   // Between one page and the budget that it was opened with. Offloads down to a lower one, waiting
@@ -49,6 +51,15 @@ class Device final : private PoolOwner {
   Outcome reset_peaks();
   // Null if the pool and the residency engine are sound; else what is wrong.
   const char* check();
+
+  // Foresight (plans.cpp). The engine follows the plans that are offered to the journal.
+
+  Outcome journal(Journal*& journal);
+  // From now on large allocations keep the plans' time, and the journal gets them and their frees.
+  Outcome learn();
+  // For a plan that was declared: its owner keeps the time.
+  Outcome tick(Range block);
+  std::uint64_t ticks() { return residency_->foresight().follower().ticks(); }
 
   // Blocks (blocks.cpp). None of these waits for a stream.
 
@@ -137,6 +148,8 @@ class Device final : private PoolOwner {
   Request shaped(Request request) const;
   Outcome admit(std::size_t size);
   bool fits_beside_pins(Range range);
+  void occupy(Range block);
+  std::optional<Block> retire(Address start);
   void vacate(Range range);
 
   // pins.cpp
@@ -177,6 +190,7 @@ class Device final : private PoolOwner {
   std::atomic<std::uint64_t> pin_serial_{0};
   std::vector<pthread_t> movers_;
   std::size_t calls_ = 0;
+  bool learning_ = false;
   bool closed_ = false;
 };
 

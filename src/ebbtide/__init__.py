@@ -5,12 +5,18 @@ __version__ = "0.1.0"
 # Names load on first use: the launcher imports this package, and its memory counts against the job.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ebbtide import cupy as cupy
+    from ebbtide import export as export
+    from ebbtide import mindspore as mindspore
     from ebbtide import numa as numa
     from ebbtide import numpy as numpy
+    from ebbtide import torch as torch
     from ebbtide._buffer import Buffer
     from ebbtide._buffer_map import BufferMap
     from ebbtide._errors import AlreadyAllocated, Closed, Error, NotAllocated, OutOfMemory
     from ebbtide._manager import Device, Pin
+    from ebbtide._schedule import Schedule, Step
+    from ebbtide._schedule_replay import Replay
     from ebbtide._streams import Event, Stream
     from ebbtide._totals import Holder, Stats
 
@@ -26,7 +32,10 @@ __all__ = [
     "NotAllocated",
     "OutOfMemory",
     "Pin",
+    "Replay",
+    "Schedule",
     "Stats",
+    "Step",
     "Stream",
     "__version__",
 ]
@@ -43,10 +52,13 @@ _HOMES = {
     "NotAllocated": "_errors",
     "OutOfMemory": "_errors",
     "Pin": "_manager",
+    "Replay": "_schedule_replay",
+    "Schedule": "_schedule",
     "Stats": "_totals",
+    "Step": "_schedule",
     "Stream": "_streams",
 }
-_SUBMODULES = ("numa", "numpy")
+_SUBMODULES = ("cupy", "export", "mindspore", "numa", "numpy", "torch")
 
 if not TYPE_CHECKING:
 
@@ -61,7 +73,11 @@ if not TYPE_CHECKING:
         return value
 
     def __dir__() -> list[str]:
-        return [*__all__, *_SUBMODULES]
+        return [
+            *__all__,
+            "numa",
+            "numpy",
+        ]  # tools load what is listed, and the rest need frameworks
 
 
 del TYPE_CHECKING

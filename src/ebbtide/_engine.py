@@ -46,6 +46,7 @@ class Engine(_device.Core):
             self.page_size,
             self.smallest_page_size,
             self.alignment,
+            self.padding,
             self.host_addressable,
             self.dlpack_type,
             self.free_bytes,

@@ -177,7 +177,7 @@ class Device(Unique):
             for size, name in zip(sizes, names, strict=True)
         ]
         if buffers:
-            _device.allocate_group(buffers, number_of(stream, self._engine))
+            _device.allocate_group(buffers, number_of(stream, self._engine), 0)
         return buffers
 
     def adopt(self, memory: Any, *, name: str = "", tag: str = "") -> Buffer:

@@ -74,7 +74,7 @@ nb::object allocate_new(nb::handle type, nb::handle engine, nb::handle size, nb:
   return buffer;
 }
 
-void allocate_group(const nb::list& buffers, StreamId stream) {
+void allocate_group(const nb::list& buffers, StreamId stream, std::size_t alignment) {
   std::vector<Handle*> handles;
   std::vector<Request> requests;
   std::size_t size = 0;
@@ -83,6 +83,7 @@ void allocate_group(const nb::list& buffers, StreamId stream) {
     requests.push_back(handles.back()->request(stream));
     size += std::min(requests.back().size, SIZE_MAX - size);
   }
+  requests.front().alignment = alignment;
   const Core& core = handles.front()->core;
   const auto tenancy = core.open();
   std::vector<Block> blocks(requests.size());
@@ -134,7 +135,7 @@ bool free_except(Handle& handle, const nb::list& pieces) {
   const std::shared_ptr<Lease> whole = handle.live();
   if (whole->users != 0) return false;
   const auto tenancy = whole->tenancy;
-  const std::size_t padding = tenancy->device->driver().traits().padding;
+  const std::size_t padding = tenancy->device->padding();
   std::vector<Range> keep;
   for (const auto& [part, offset] : parts) {
     const Address start = whole->block.start + offset;
@@ -195,7 +196,9 @@ Pin* pin(const Core& core, const nb::list& parts, nb::handle stream, StreamId nu
     const Handle& handle = nb::cast<Handle&>(buffer);
     if (access == Access::kWrite && handle.read_only) core.ask("read_only", handle.name);
     const std::shared_ptr<Lease>& lease = handle.live();
-    pin->add(lease, {lease->block.start + range.start, range.size}, access);
+    const std::size_t padding = lease->tenancy->device->padding();
+    pin->add(lease, lease->block.overlap({lease->block.start + range.start, range.size + padding}),
+             access);
   }
   if (const std::vector<StreamPoint> points = pin->hazards(); !points.empty()) {
     core.ask("avoid", as_list(points), stream);

@@ -4,6 +4,7 @@
 #include <nanobind/ndarray.h>
 
 #include "backend/host_driver.hpp"
+#include "bindings/core/journal.hpp"
 
 namespace ebbtide::bindings {
 namespace {
@@ -47,7 +48,8 @@ nb::tuple traits(const Core& core) {
   std::size_t free = 0, total = 0;
   core.require(tenancy->device->driver().capacity(free, total));
   return nb::make_tuple(traits.page_size, traits.smallest_page_size, traits.alignment,
-                        traits.host_addressable, traits.dlpack_device_type, free, total);
+                        traits.padding, traits.host_addressable, traits.dlpack_device_type, free,
+                        total);
 }
 
 void open(const Core& core, std::size_t budget, std::size_t page_size, std::size_t host_cache,
@@ -220,6 +222,19 @@ void bind_streams(nb::class_<Core>& type) {
       });
 }
 
+void bind_plans(nb::class_<Core>& type) {
+  def_planner_side(type, [](const Core& core) -> Journal& {
+    Journal* journal = nullptr;
+    core.require(core.open()->device->journal(journal));
+    return *journal;
+  });
+  type.def("learn", [](const Core& core) { core.require(core.open()->device->learn()); })
+      .def("ticks", [](const Core& core) { return core.open()->device->ticks(); })
+      .def("tick", [](const Core& core, Address start, std::size_t size) {
+        core.require(core.open()->device->tick({start, size}));
+      });
+}
+
 }  // namespace
 
 std::shared_ptr<Tenancy> Core::open() const {
@@ -272,6 +287,7 @@ void bind_core(nb::module_& module) {
       .def("allocate_host", allocate_host)
       .def("share", share);
   bind_streams(type);
+  bind_plans(type);
 
   nb::class_<HostQueue>(module, "HostQueue")
       .def(nb::init<>())
