@@ -63,6 +63,7 @@ def test_a_wheel_pages_from_a_path_with_a_space(wheel, folder):
     assert_pages(install(wheel, folder / "my venv"), folder)
 
 
+@pytest.mark.long
 def test_an_install_from_git_pages(folder):
     require("git", "-C", ROOT, "cat-file", "-e", "HEAD:pyproject.toml")
     assert_pages(install(f"git+{ROOT.as_uri()}", folder / "venv"), folder)

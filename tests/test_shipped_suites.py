@@ -25,9 +25,10 @@ SCIPY = [
     "scipy.spatial.tests.test_kdtree",
 ]
 SKLEARN = [
-    "sklearn.cluster.tests.test_k_means",
+    "sklearn.cluster.tests.test_bisect_k_means",
     "sklearn.decomposition.tests.test_truncated_svd",
-    "sklearn.ensemble.tests.test_bagging",
+    "sklearn.linear_model.tests.test_base",
+    "sklearn.preprocessing.tests.test_data",
     "sklearn.svm.tests.test_sparse",
 ]
 
@@ -35,11 +36,12 @@ SKLEARN = [
 def run_suite(runner, modules, directory, **options):
     """The outcome, and each test's verdict: failure, error, skipped, or nothing for a pass."""
     directory.mkdir()
+    (directory / "pytest.ini").write_text("[pytest]\nmarkers =\n slow\n array_api_backends\n")
     outcome = runner(
-        *("-m", "pytest", "-q", "-m", "not slow", "-p", "no:cacheprovider"),
+        *("-m", "pytest", "-q", "-c", "pytest.ini", "-m", "not slow", "-p", "no:cacheprovider"),
         *("--junitxml=report.xml", "--basetemp=scratch", "--pyargs", *modules),
         cwd=directory,
-        env={"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive", "PYTHONHASHSEED": "0"},
+        env={"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
         timeout=SUITE_SECONDS,
         **options,
     )
