@@ -1,8 +1,8 @@
 """Memory that crowds in beside the paged blocks, faster or finer than the launcher can see it."""
 
 import pytest
-
 from parity import run_within
+
 from support import MIB, code
 
 

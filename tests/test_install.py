@@ -27,7 +27,12 @@ def folder():
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     directory = tmp_path_factory.mktemp("wheel")
-    run([*PIP, "wheel", "--no-deps", "-w", directory, ROOT], timeout=BUILD_SECONDS).succeeded()
+    # From the objects of `make build`. The install from git is the one that starts from nothing.
+    reuse = ["--no-build-isolation", "--config-settings=build-dir=build/editable"]
+    reuse += ["--config-settings=cmake.build-type=RelWithDebInfo"]
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = [*PIP, "wheel", "--no-deps", *reuse, "-w", directory, ROOT]
+    run(command, env=path, timeout=BUILD_SECONDS).succeeded()
     return next(directory.glob("ebbtide-*.whl"))
 
 
