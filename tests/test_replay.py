@@ -12,7 +12,7 @@ from ebbtide._replay.allocations import LARGEST_FILE, Allocations, steps_of
 from ebbtide._replay.figures import measure
 from ebbtide._replay.files import read_allocations
 from ebbtide._replay.placement import place
-from support import EBBTIDE, GIB, MIB, run
+from support import EBBTIDE, GIB, MIB, code, run, run_ebbtide
 
 PAGE = 2 * MIB
 TABLE = f"id,lower,upper,size\na,0,2,{50 * GIB}\nb,1,3,{30 * GIB}\nc,2,4,{40 * GIB}\n"
@@ -96,6 +96,29 @@ def test_physical_memory_is_the_pages_that_hold_live_bytes(seed):
             del live[~step]
         pages = {p for low, high in live.values() for p in range(low // PAGE, -(-high // PAGE))}
         assert physical == len(pages) * PAGE
+
+
+def test_blocks_go_where_a_real_job_puts_them():
+    allocations = random_allocations(7, 150)
+    # Nothing else in this program is large enough to be managed once the blocks begin.
+    program = code(f"""
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        sizes, blocks = {allocations.sizes.tolist()}, {{}}
+        for step in {allocations.steps.tolist()}:
+            if step >= 0:
+                blocks[step] = libc.malloc(sizes[step])
+            else:
+                libc.free(ctypes.c_void_p(blocks[~step]))
+        print([blocks[block] for block in range(len(sizes))])
+    """)
+    real = np.array(json.loads(run_ebbtide(*program).succeeded().stdout))
+    replayed = place(allocations).addresses
+    # The interpreter's own blocks are among the small ones, and shift those.
+    large = replayed >= replayed[allocations.sizes.argmax()] // 2
+    assert 50 < large.sum() < 150
+    assert len(set(real[large] - replayed[large])) == 1
 
 
 @pytest.mark.parametrize(

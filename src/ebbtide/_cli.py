@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ebbtide import __version__
-from ebbtide._commands import doctor, kernel, replay, run
+from ebbtide._commands import doctor, export, kernel, replay, report, run
 
 app = typer.Typer(
     add_completion=False,
@@ -14,7 +14,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=run.ProgramCommand)(run.run)
+app.command()(report.report)
 app.command()(replay.replay)
+app.command()(export.export)
 app.command()(doctor.doctor)
 app.add_typer(kernel.app, name="kernel")
 

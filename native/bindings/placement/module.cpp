@@ -37,7 +37,8 @@ class LivePages {
     const std::size_t last = (block.end() - 1) / page_size_;
     if (last > first) inner_ += by * static_cast<std::int64_t>(last - first - 1);
     for (const std::size_t page : {first, last}) {
-      if ((ends_[page] += by) == 0) ends_.erase(page);
+      ends_[page] += by;
+      if (ends_[page] == 0) ends_.erase(page);
     }
   }
 

@@ -1,5 +1,6 @@
 """`ebbtide run` checks the options, and then becomes the launcher."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -10,9 +11,10 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from ebbtide._budget import choose_budget
-from ebbtide._commands.options import Budget, SpillDir, SpillLimit, origin, refusing_bad_usage
+from ebbtide._commands.options import Budget, Numa, SpillDir, SpillLimit, origin, refusing_bad_usage
 from ebbtide._console import Console, UsageError
 from ebbtide._limits import detect_limits
+from ebbtide._numa_node import choose_numa_node
 from ebbtide._preload import inherited_environment
 from ebbtide._settings import Settings
 from ebbtide._spill_dir import choose_spill_dir, choose_spill_limit
@@ -56,12 +58,21 @@ def run(
     budget: Budget = None,
     spill_dir: SpillDir = None,
     spill_limit: SpillLimit = None,
+    numa: Numa = None,
     stats: Annotated[
         str | None,
         typer.Option(
             metavar="FILE",
             envvar="EBBTIDE_STATS",
             help="Keep the job's figures in this JSON file while it runs.",
+        ),
+    ] = None,
+    trace: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            envvar="EBBTIDE_TRACE",
+            help="Record the job's memory in this file, for `ebbtide report`.",
         ),
     ] = None,
     quiet: Annotated[
@@ -87,8 +98,26 @@ def run(
             stats_path=choose_stats_path(stats, origin(context, "stats")),
             quiet=quiet,
             torture=torture,
+            trace_path=_choose_trace_path(trace, origin(context, "trace")),
+            numa_node=choose_numa_node(numa, origin(context, "numa")),
         )
+        if settings.trace_path is not None and settings.trace_path == settings.stats_path:
+            raise UsageError(f"the trace and the stats cannot both go to {trace}; name two files")
     _become_launcher(settings, command)
+
+
+def _choose_trace_path(request: str | None, option: str) -> str | None:
+    """Spares what is no trace, such as a script that was taken for the option's value."""
+    if (path := choose_stats_path(request, option)) is None:
+        return None
+    from ebbtide._trace import MAGIC
+
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if not MAGIC.startswith(file.read(len(MAGIC))):
+            raise UsageError(
+                f"{option}: {request} is not a trace, and would be lost; name another file"
+            )
+    return path
 
 
 def _become_launcher(settings: Settings, command: list[str]) -> NoReturn:

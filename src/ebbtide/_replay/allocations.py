@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ebbtide._geometry import HUGE_PAGE
 from ebbtide._sizes import GIB, TIB
 
 LARGEST_FILE = GIB
@@ -27,12 +28,29 @@ class Allocations:
     steps: Column
     # The most that the recording allocator took from its device, if the file tells.
     recorded_peak: int | None = None
+    # Of each block, if there are several: a process has a pool of its own.
+    processes: Column | None = None
+    page_size: int = HUGE_PAGE
+
+    def blocks(self) -> Column:
+        """Of each step."""
+        return np.where(self.steps >= 0, self.steps, ~self.steps)
+
+    def changes(self) -> Column:
+        """What each step adds to the live bytes."""
+        return np.where(self.steps >= 0, 1, -1) * self.sizes[self.blocks()]
 
     def live_bytes(self) -> Column:
         """After each step."""
-        allocates = self.steps >= 0
-        sizes = self.sizes[np.where(allocates, self.steps, ~self.steps)]
-        return np.cumsum(np.where(allocates, sizes, -sizes))
+        return np.cumsum(self.changes())
+
+    def steps_by_process(self) -> list[Column]:
+        """For each process, the places of its steps."""
+        if self.processes is None:
+            return [np.arange(len(self.steps))]
+        owners = self.processes[self.blocks()]
+        order = np.argsort(owners, kind="stable")
+        return np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
 
 
 def steps_of(starts: Column, ends: Column) -> Column:

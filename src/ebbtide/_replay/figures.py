@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebbtide._console import UsageError
-from ebbtide._geometry import HUGE_PAGE
 from ebbtide._replay.allocations import Allocations
 from ebbtide._replay.placement import place
 from ebbtide._sizes import format_size
@@ -30,16 +29,17 @@ class Figures:
 
 
 def measure(allocations: Allocations, budget: int | None = None) -> Figures:
-    if budget is not None and budget < HUGE_PAGE:
+    page = allocations.page_size
+    if budget is not None and budget < page:
         raise UsageError(
             f"--budget: {format_size(budget)} is less than one page; "
-            f"give at least {format_size(HUGE_PAGE)}"
+            f"give at least {format_size(page)}"
         )
     needed = int(place(allocations).physical_bytes.max(initial=0))
-    physical = needed if budget is None else min(needed, budget - budget % HUGE_PAGE)
+    physical = needed if budget is None else min(needed, budget - budget % page)
     return Figures(
         blocks=int(np.count_nonzero(allocations.steps >= 0)),
-        page_bytes=HUGE_PAGE,
+        page_bytes=page,
         largest_block_bytes=int(allocations.sizes.max(initial=0)),
         peak_live_bytes=int(allocations.live_bytes().max(initial=0)),
         peak_physical_bytes=physical,

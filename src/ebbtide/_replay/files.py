@@ -1,16 +1,22 @@
 """Opens a user's file, and tells its format from its contents."""
 
+import contextlib
 import os
 import pickle
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ebbtide._console import UsageError
+from ebbtide._console import Console, UsageError
 from ebbtide._replay.allocations import LARGEST_FILE, Allocations, BadInputError
 from ebbtide._replay.csv_reader import read_csv
 from ebbtide._replay.snapshot_reader import read_snapshot
+from ebbtide._replay.trace_reader import Recording, read_recording
 from ebbtide._sizes import MIB, format_size
+from ebbtide._trace import MAGIC, Trace, TraceError
 
+_NO_DEVICES = "only a memory snapshot has devices; leave out --device"
 _PACKED = {
     b"\x1f\x8b": "it is compressed with gzip; unpack it first",
     b"\x28\xb5\x2f\xfd": "it is compressed with zstd; unpack it first",
@@ -20,15 +26,37 @@ _PACKED = {
 
 
 def read_allocations(path: Path, device: int | None = None) -> Allocations:
-    try:
-        with path.open("rb") as file:
+    with blaming(path), path.open("rb") as file:
+        if not file.peek().startswith(MAGIC):
             return parse_allocations(_read_within_limit(file), device)
+    if device is not None:
+        raise UsageError(f"{path}: {_NO_DEVICES}")
+    return open_recording(path).allocations
+
+
+def open_recording(path: Path) -> Recording:
+    with blaming(path):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise BadInputError("a trace must be a regular file, as it is read more than once")
+        recording = read_recording(Trace(path))
+    if recording.trace.ending is None:
+        Console().warning(f"{path} is cut short, as by a kill; it is read up to the cut")
+    return recording
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turns each way that reading `path` can fail into a message for the user."""
+    try:
+        yield
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except MemoryError:
         raise UsageError(f"{path}: there is not enough memory to read it") from None
     except BadInputError as error:
         raise UsageError(f"{path}: {error}") from None
+    except TraceError as error:
+        raise UsageError(str(error)) from None
 
 
 def parse_allocations(data: bytes, device: int | None = None) -> Allocations:
@@ -40,7 +68,7 @@ def parse_allocations(data: bytes, device: int | None = None) -> Allocations:
     if data.startswith(pickle.PROTO):
         return read_snapshot(data, device)
     if device is not None:
-        raise BadInputError("only a memory snapshot has devices; leave out --device")
+        raise BadInputError(_NO_DEVICES)
     return read_csv(data)
 
 

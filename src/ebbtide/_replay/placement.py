@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebbtide import _placement
-from ebbtide._geometry import HUGE_PAGE
 from ebbtide._replay.allocations import Allocations, Column
 
 
@@ -15,13 +14,17 @@ class Placement:
     physical_bytes: Column  # after each step, in the pages that hold a live byte
 
 
-def place(allocations: Allocations, page_size: int = HUGE_PAGE) -> Placement:
-    placement = Placement(np.zeros_like(allocations.sizes), np.zeros_like(allocations.steps))
-    _placement.place(
-        allocations.sizes,
-        allocations.steps,
-        page_size=page_size,
-        addresses=placement.addresses,
-        physical=placement.physical_bytes,
-    )
-    return placement
+def place(allocations: Allocations) -> Placement:
+    addresses = np.zeros_like(allocations.sizes)
+    growth = np.zeros_like(allocations.steps)
+    for places in allocations.steps_by_process():
+        physical = np.zeros_like(places)
+        _placement.place(
+            allocations.sizes,
+            allocations.steps[places],
+            page_size=allocations.page_size,
+            addresses=addresses,
+            physical=physical,
+        )
+        growth[places] = np.diff(physical, prepend=0)
+    return Placement(addresses, np.cumsum(growth))

@@ -1,0 +1,1 @@
+"""Where a traced job's memory went, and what budget it needs."""

@@ -1,0 +1,131 @@
+"""Everything that a report says, before it is put into words or pictures."""
+
+import contextlib
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ebbtide._budget import SMALLEST_BUDGET
+from ebbtide._console import UsageError
+from ebbtide._disk_speed import DiskSpeed, measure_disk
+from ebbtide._replay.files import blaming, open_recording
+from ebbtide._replay.placement import place
+from ebbtide._replay.trace_reader import Recording
+from ebbtide._report.curve import Curve, Pace, draw_curve
+from ebbtide._report.holders import Holder, Holdings
+from ebbtide._report.timeline import Timeline, number_in
+from ebbtide._simulator import Simulator, Traffic
+from ebbtide._sizes import MIB, format_size
+from ebbtide._spill_dir import choose_spill_dir
+
+FORMAT_VERSION = 1
+_SLOWEST_DISK = MIB
+
+
+@dataclass(frozen=True)
+class Run:
+    """What was measured."""
+
+    command: str
+    complete: bool
+    exit_status: int | None
+    lost_events: int
+    elapsed_seconds: float
+    stall_seconds: float
+    budget_bytes: int
+    peak_job_bytes: int
+    peak_unpageable_bytes: int
+    peak_live_bytes: int
+    spill_read_bytes: int
+    spill_written_bytes: int
+
+
+@dataclass(frozen=True)
+class Analysis:
+    run: Run
+    holders: list[Holder]
+    disk: DiskSpeed
+    curve: Curve
+    recording: Recording
+    timeline: Timeline
+    holdings: Holdings
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "format_version": FORMAT_VERSION,
+            **dataclasses.asdict(self.run),
+            "holders": [dataclasses.asdict(holder) for holder in self.holders],
+            "disk_read_bytes_per_second": self.disk.read_bytes_per_second,
+            "disk_write_bytes_per_second": self.disk.write_bytes_per_second,
+            "smallest_budget_bytes": self.curve.smallest_budget,
+            "recommended_budget_bytes": self.curve.recommended.budget_bytes,
+            "curve": [dataclasses.asdict(point) for point in self.curve.points],
+        }
+
+
+def analyse(path: Path, budgets: Sequence[int], disk_speed: int | None) -> Analysis:
+    """`budgets` are added to the curve."""
+    _require_at_least("--budget", min(budgets, default=None), SMALLEST_BUDGET)
+    _require_at_least("--disk-speed", disk_speed, _SLOWEST_DISK)
+    recording = open_recording(path)
+    with blaming(path):
+        timeline, holdings = Timeline.of(recording.trace), Holdings(recording)
+        run = _measured(recording, timeline, holdings)
+        moved = Traffic(run.spill_read_bytes, run.spill_written_bytes)
+        times = run.elapsed_seconds, run.stall_seconds
+        if disk_speed is None:
+            pace = Pace.on_same_disk(_disk_of(recording), moved, *times)
+        else:
+            pace = Pace.on_another_disk(DiskSpeed(disk_speed, disk_speed), moved, *times)
+        simulator = Simulator(recording.trace)
+        curve = draw_curve(
+            lambda budget: pace.point(budget, simulator.ours(budget)),
+            unpageable=run.peak_unpageable_bytes,
+            peak_physical=int(place(recording.allocations).physical_bytes.max(initial=0)),
+            page_size=recording.allocations.page_size,
+            also=budgets,
+        )
+        return Analysis(run, holdings.at_peak(), pace.disk, curve, recording, timeline, holdings)
+
+
+def _require_at_least(option: str, size: int | None, least: int) -> None:
+    if size is not None and size < least:
+        raise UsageError(
+            f"{option}: {format_size(size)} is too small; give at least {least // MIB}M"
+        )
+
+
+def _measured(recording: Recording, timeline: Timeline, holdings: Holdings) -> Run:
+    header, ending = recording.trace.header, recording.trace.ending or {}
+
+    def highest(name: str, at_end: str | None = None) -> int:
+        return max(timeline.highest(name), int(number_in(ending, at_end or name)))
+
+    command = header.get("command")
+    words = [word for word in command if isinstance(word, str)] if isinstance(command, list) else []
+    status = ending.get("exit_status")
+    return Run(
+        command=shlex.join(words),
+        complete=recording.trace.ending is not None,
+        exit_status=status if isinstance(status, int) and 0 <= status < 256 else None,
+        lost_events=int(number_in(ending, "lost_events")),
+        elapsed_seconds=round(float(timeline.seconds[-1]), 3),
+        stall_seconds=round(timeline.highest("stall_microseconds") / 1e6, 3),
+        budget_bytes=int(number_in(header, "budget_bytes")),
+        peak_job_bytes=highest("job_bytes", "peak_job_bytes"),
+        peak_unpageable_bytes=highest("unpageable_bytes", "peak_unpageable_bytes"),
+        peak_live_bytes=int(holdings.live_bytes.max(initial=0)),
+        spill_read_bytes=highest("spill_read_bytes"),
+        spill_written_bytes=highest("spill_written_bytes"),
+    )
+
+
+def _disk_of(recording: Recording) -> DiskSpeed:
+    """The job's own spill directory if this machine has it, else the default one."""
+    recorded = recording.trace.header.get("spill_dir")
+    for request in [recorded, None] if isinstance(recorded, str) else [None]:
+        with contextlib.suppress(UsageError, OSError, ValueError):
+            return measure_disk(choose_spill_dir(request, "--spill-dir"))
+    raise UsageError("there is no disk here to measure; give a speed, like --disk-speed 500M")

@@ -1,0 +1,136 @@
+"""The budget curve: what the job would move, and how much slower it would be, at each budget."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ebbtide._budget import SMALLEST_BUDGET
+from ebbtide._disk_speed import DiskSpeed
+from ebbtide._geometry import headroom_for
+from ebbtide._simulator import Traffic
+from ebbtide._sizes import MIB
+
+TOLERABLE_SLOWDOWN = 1.1
+_GRID_POINTS = 9
+_REFINEMENTS = 3
+_FEWEST_PAGES = 16
+# Below this much disk time, a run's stalls are mostly other things.
+_TELLING_SECONDS = 0.1
+_LEAST_WORKING_SHARE = 0.1
+_SHORTEST_RUN = 1e-3
+
+
+@dataclass(frozen=True)
+class Point:
+    budget_bytes: int
+    read_bytes: int
+    written_bytes: int
+    seconds: float
+    slowdown: float
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Turns traffic into time."""
+
+    disk: DiskSpeed
+    working_seconds: float  # what the job takes when it never waits for the disk
+    waiting_share: float  # of the disk's time; the rest is hidden behind the job's work
+
+    @classmethod
+    def on_same_disk(cls, disk: DiskSpeed, moved: Traffic, seconds: float, stalled: float) -> Self:
+        """From a run that took `seconds`, and whose threads stalled for `stalled` of them."""
+        if (faster := _disk_seconds(disk, moved) / max(seconds, _SHORTEST_RUN)) > 1:
+            # The run got more out of the disk than the measurement did.
+            read, write = disk.read_bytes_per_second, disk.write_bytes_per_second
+            disk = DiskSpeed(round(read * faster), round(write * faster))
+        on_disk = _disk_seconds(disk, moved)
+        working = _working_seconds(seconds, min(stalled, on_disk))
+        share = max(seconds - working, 0) / on_disk if on_disk > _TELLING_SECONDS else 1
+        return cls(disk, working, share)
+
+    @classmethod
+    def on_another_disk(
+        cls, disk: DiskSpeed, moved: Traffic, seconds: float, stalled: float
+    ) -> Self:
+        return cls(disk, _working_seconds(seconds, stalled if moved.total_bytes else 0), 1)
+
+    def point(self, budget: int, traffic: Traffic) -> Point:
+        on_disk = _disk_seconds(self.disk, traffic)
+        seconds = max(self.working_seconds + self.waiting_share * on_disk, on_disk)
+        slowdown = round(seconds / self.working_seconds, 3)
+        return Point(budget, traffic.read_bytes, traffic.written_bytes, round(seconds, 3), slowdown)
+
+
+def _working_seconds(seconds: float, waited: float) -> float:
+    """Stalls add up over threads, so they can exceed the run."""
+    return max(seconds - waited, _LEAST_WORKING_SHARE * seconds, _SHORTEST_RUN)
+
+
+def _disk_seconds(disk: DiskSpeed, traffic: Traffic) -> float:
+    reading = traffic.read_bytes / disk.read_bytes_per_second
+    return reading + traffic.written_bytes / disk.write_bytes_per_second
+
+
+@dataclass(frozen=True)
+class Curve:
+    points: list[Point]  # by rising budget
+    recommended: Point
+    smallest_budget: int  # below it, what cannot be paged leaves no room
+
+
+def draw_curve(
+    predict: Callable[[int], Point],
+    *,
+    unpageable: int,
+    peak_physical: int,
+    page_size: int,
+    also: Iterable[int],
+) -> Curve:
+    """Takes a fixed number of predictions, whatever the length of the trace."""
+    least_pages = _FEWEST_PAGES * page_size
+    smallest = _budget_that_holds(unpageable + least_pages)
+    ample = _budget_that_holds(unpageable + least_pages + peak_physical)
+    points: dict[int, Point] = {}
+
+    def add(budget: int) -> Point:
+        if budget not in points:
+            points[budget] = predict(budget)
+        return points[budget]
+
+    # Blocks that are never touched can make `ample` far more than the job needs.
+    for budget in np.geomspace(smallest, ample, _GRID_POINTS):
+        if add(_rounded_up(round(budget))).written_bytes == 0:
+            break
+    for budget in also:
+        add(budget)
+    for _ in range(_REFINEMENTS):
+        enough = _least_tolerable(points.values(), smallest).budget_bytes
+        too_few = max((budget for budget in points if smallest <= budget < enough), default=enough)
+        add(min(_rounded_up((too_few + enough) // 2), enough))
+    ordered = [points[budget] for budget in sorted(points)]
+    return Curve(ordered, _least_tolerable(ordered, smallest), smallest)
+
+
+def _least_tolerable(points: Iterable[Point], smallest: int) -> Point:
+    """No larger budget may do worse than tolerably either."""
+    usable = (point for point in points if point.budget_bytes >= smallest)
+    falling = sorted(usable, key=lambda point: -point.budget_bytes)
+    tolerable = itertools.takewhile(lambda point: point.slowdown <= TOLERABLE_SLOWDOWN, falling)
+    return [falling[0], *tolerable][-1]
+
+
+def _budget_that_holds(size: int) -> int:
+    budget = max(size, SMALLEST_BUDGET)
+    while budget - headroom_for(budget) < size:
+        budget = size + headroom_for(budget)
+    return _rounded_up(budget)
+
+
+def _rounded_up(budget: int) -> int:
+    """To a figure that people would type, at most a sixteenth more."""
+    step = max(1 << (budget.bit_length() - 5), 8 * MIB)
+    return -(-budget // step) * step

@@ -1,0 +1,112 @@
+"""What the terminal summary and the page both say. All of it is plain, printable text."""
+
+from pathlib import PurePosixPath
+
+from ebbtide._console import printable
+from ebbtide._replay.sites import Frame
+from ebbtide._report.analysis import Analysis, Run
+from ebbtide._report.curve import TOLERABLE_SLOWDOWN, Point
+from ebbtide._report.holders import Holder
+from ebbtide._sizes import GIB, MIB, format_size
+
+CURVE_COLUMNS = ("budget", "written", "read", "time", "slowdown", "")
+_LONGEST_COMMAND = 160
+_KILLED = 128 + 9
+
+
+def command(run: Run) -> str:
+    program, _, arguments = run.command.partition(" ")
+    text = printable(f"{PurePosixPath(program).name} {arguments[:_LONGEST_COMMAND]}".strip())
+    return text if len(text) < _LONGEST_COMMAND else f"{text[:_LONGEST_COMMAND]}..."
+
+
+def facts(run: Run) -> list[tuple[str, str, str]]:
+    """Each has a name, a figure and a remark."""
+    verdict = "within" if run.peak_job_bytes <= run.budget_bytes else "OVER"
+    budget, read = format_size(run.budget_bytes), format_size(run.spill_read_bytes)
+    return [
+        ("peak memory", format_size(run.peak_job_bytes), f"{verdict} the budget of {budget}"),
+        ("peak live", format_size(run.peak_live_bytes), "in pageable blocks, in RAM or not"),
+        ("unpageable", format_size(run.peak_unpageable_bytes), "objects and small blocks"),
+        ("spilled", format_size(run.spill_written_bytes), f"and {read} read back"),
+        ("stalled", duration(run.stall_seconds), f"in a run of {duration(run.elapsed_seconds)}"),
+    ]
+
+
+def cautions(analysis: Analysis) -> list[str]:
+    run, found = analysis.run, []
+    if not run.complete or run.exit_status:
+        how = f"The job ended with status {run.exit_status}"
+        if not run.complete or run.exit_status == _KILLED:
+            how = "The job was killed" if run.complete else "The trace is cut short"
+        found.append(f"{how}, so a whole run may need more than is shown here.")
+    if run.peak_job_bytes > run.budget_bytes and analysis.curve.smallest_budget > run.budget_bytes:
+        found.append(
+            f"{format_size(run.peak_unpageable_bytes)} could not be paged, which left no room in "
+            "the budget. Keep bulk data in arrays, or raise the budget."
+        )
+    if run.lost_events:
+        found.append(f"{run.lost_events:,} events were lost, so the figures are approximate.")
+    return found
+
+
+def budget_flag(analysis: Analysis) -> str:
+    size = analysis.curve.recommended.budget_bytes
+    spelt = f"{size // GIB}G" if size % GIB == 0 else f"{-(-size // MIB)}M"
+    return f"--budget {spelt}"
+
+
+def recommendation(analysis: Analysis) -> str:
+    curve = analysis.curve
+    reason = f"The least that is predicted to cost at most {TOLERABLE_SLOWDOWN - 1:.0%} more time."
+    if curve.recommended.slowdown > TOLERABLE_SLOWDOWN:
+        reason = "The largest on the curve."
+    least = format_size(curve.smallest_budget)
+    return f"{reason} Below {least}, what cannot be paged leaves too little room."
+
+
+def disk(analysis: Analysis) -> str:
+    return (
+        f"for a disk that writes {format_size(analysis.disk.write_bytes_per_second)}/s "
+        f"and reads {format_size(analysis.disk.read_bytes_per_second)}/s"
+    )
+
+
+def curve_row(analysis: Analysis, point: Point) -> tuple[str, ...]:
+    remark = "recommended" if point == analysis.curve.recommended else ""
+    if point.budget_bytes < analysis.curve.smallest_budget:
+        remark = "too little room"
+    return (
+        format_size(point.budget_bytes),
+        format_size(point.written_bytes) if point.written_bytes else "0",
+        format_size(point.read_bytes) if point.read_bytes else "0",
+        duration(point.seconds),
+        f"{point.slowdown:.2f}x",
+        remark,
+    )
+
+
+def share(analysis: Analysis, holder: Holder) -> str:
+    return f"{holder.size_bytes / analysis.run.peak_live_bytes:.0%}"
+
+
+def through(holder: Holder) -> list[str]:
+    """One line, or none."""
+    if holder.through is None:
+        return []
+    part = "all" if holder.through_bytes == holder.size_bytes else format_size(holder.through_bytes)
+    return [f"{part} through {place(holder.through)}"]
+
+
+def place(frame: Frame | None) -> str:
+    if frame is None:
+        return "(no Python line)"
+    _, marker, inside = frame.file.rpartition("-packages/")
+    file = inside if marker else "/".join(PurePosixPath(frame.file).parts[-2:]).replace("//", "/")
+    return printable(f"{file}:{frame.line} in {frame.function}")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
