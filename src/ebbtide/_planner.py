@@ -1,4 +1,4 @@
-"""Finds a program's period, and predicts that the next will go as the last did.
+"""Predicts that a program's next period will go as the last did.
 
 Time is counted in *ticks*, which are large allocations. A block that lives for about a period is
 named by the tick that allocates it, since its address may differ next time; one that outlives the
@@ -16,14 +16,13 @@ from typing import Protocol
 
 from ebbtide._core import MOST_PLANNED_TICKS, MOST_PLANNED_USES
 from ebbtide._events import EVENT, Kind, kinds_of
+from ebbtide._period import Rhythm
 
 PLANNED_USE = struct.Struct("<QiI")
 LONG_LIVED = -(1 << 31)
 
 _NO_BLOCK = -1
 _FREE = 0  # in place of a touch's address
-_LETTERS = 55291  # a prime below the surrogates
-_SHORTEST_REPEAT = 3
 
 
 @dataclass(frozen=True)
@@ -38,28 +37,6 @@ class Engine(Protocol):
     def offer(self, first_tick: int, first_uses: bytes, uses: bytes, /) -> bool: ...
 
     wants_plan: bool
-
-
-@dataclass(frozen=True)
-class Repeat:
-    period: int
-    length: int  # of the latest run that also occurs `period` earlier
-
-
-def longest_repeat(letters: "array[int]") -> Repeat | None:
-    """The longest ending that has occurred before, at its latest occurrence.
-
-    The layers of a network repeat within a step, but never for as long as the step itself does.
-    """
-    backwards = letters[::-1].tobytes().decode("utf-16-le")
-    best, too_long = Repeat(0, 0), len(backwards)
-    while too_long - best.length > 1:
-        length = min(2 * best.length + 1, (best.length + too_long) // 2)
-        if (period := backwards.find(backwards[:length], max(best.period, 1))) < 0:
-            too_long = length
-        else:
-            best = Repeat(period, length)
-    return best if best.length >= _SHORTEST_REPEAT else None
 
 
 class Planner:
@@ -77,9 +54,7 @@ class Planner:
         self._sizes = array("Q")
         self._freed = bytearray()
         self._first_uses = array("Q")
-        self._size_letters = array("H")
-        self._shape_letters = array("H")  # which blocks the tick before freed, whatever their sizes
-        self._shape = 0
+        self._rhythm = Rhythm()
 
         self._oldest_use = 0
         self._addresses = array("Q")
@@ -146,16 +121,14 @@ class Planner:
         self._sizes.append(size)
         self._freed.append(False)
         self._first_uses.append(self._oldest_use + len(self._addresses))
-        self._size_letters.append(size % _LETTERS)
-        self._shape_letters.append(self._shape)
-        self._shape = 0
+        self._rhythm.allocated(size)
 
     def _free(self, start: int) -> None:
         if start not in self._live:
             return
         tick, _ = self._live.pop(start)
         del self._live_starts[bisect.bisect_left(self._live_starts, start)]
-        self._shape = (31 * self._shape + self._ticks - tick) % _LETTERS
+        self._rhythm.freed(self._ticks - tick)
         if tick >= self._oldest_tick:
             self._freed[tick - self._oldest_tick] = True
             self._addresses.append(_FREE)
@@ -169,21 +142,14 @@ class Planner:
         if len(self._sizes) > MOST_PLANNED_TICKS:
             ticks = len(self._sizes) - MOST_PLANNED_TICKS * 3 // 4
             del self._starts[:ticks], self._sizes[:ticks], self._freed[:ticks]
-            del self._first_uses[:ticks], self._size_letters[:ticks], self._shape_letters[:ticks]
+            del self._first_uses[:ticks]
+            self._rhythm.forget_oldest(ticks)
             self._oldest_tick += ticks
 
     def _find_period(self) -> int:
         """0 if there is none that can be planned."""
-        repeat = longest_repeat(self._size_letters)
-        if repeat is None or repeat.length < len(self._sizes) // 2:
-            # Batches of other lengths change the sizes, but not which block dies when.
-            shape = longest_repeat(self._shape_letters)
-            needed = 0 if repeat is None else 2 * repeat.length
-            if shape is not None and shape.length > max(shape.period, needed):
-                repeat = shape
-        if repeat is None or self._first_uses[-1 - repeat.period] < self._oldest_use:
-            return 0
-        return repeat.period
+        period = self._rhythm.period(self._period)
+        return period if period and self._first_uses[-1 - period] >= self._oldest_use else 0
 
     def _lay_out(self, period: int) -> Plan:
         """The `period` ticks before the present one, which is not over yet."""
