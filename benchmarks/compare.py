@@ -1,130 +1,258 @@
-"""Times stock Python with no limit against ebbtide under a kernel limit equal to its budget.
+"""Makes the tables and the plot of docs/benchmarks.md. Run it with nothing else running.
 
-Runs alternate, so that both sides meet the same noise. A run's figure is its median step after
-the first. Exits with 1 if a run fails or a digest differs, and with 77 if no limit can be set.
+Each round runs every variant of a workload once, so that all meet the same noise, and figures are
+medians over the rounds. Exits with 1 if a run fails or a digest differs, and with 77 if no kernel
+limit can be set.
 """
 
 import argparse
-import json
+import ctypes.util
+import functools
 import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 
-HERE = Path(__file__).resolve().parent
+from plot import Point, draw
+from runs import (
+    GIB,
+    HERE,
+    MIB,
+    Run,
+    RunFailed,
+    compile_c,
+    print_table,
+    run,
+    run_ebbtide,
+    spread,
+    verdict,
+)
+
+from ebbtide._disk_speed import measure_disk
+from ebbtide._simulator import Simulator
+from ebbtide._spill_dir import choose_spill_dir
+from ebbtide._trace import Sample, Trace
+
 CANNOT_CAP = 77
-MIB = 1 << 20
-GIB = 1 << 30
+PARTS = ("capped", "plenty", "patterns", "pairs")
 
-
-@dataclass(frozen=True)
-class Workload:
-    budget_mib: int
-    goal: float | None  # the highest acceptable ratio to stock
-
-
-WORKLOADS = {
-    "finetune": Workload(1150, 1.25),
-    "arrays": Workload(480, 2.2),
-    "learn": Workload(640, 2.0),
-    "ragged": Workload(1024, None),
+# For each workload, its budgets in MiB, with the highest acceptable ratio to stock.
+BUDGETS: dict[str, dict[int, float | None]] = {
+    "finetune": {640: 1.2, 1150: 1.0, 2300: None},
+    "arrays": {240: None, 480: 1.5, 960: None},
+    "learn": {320: None, 640: 1.4, 1280: None},
+    "ragged": {},
 }
+SLOW_DISK = ("arrays", 480)
+SLOW_DISK_RATE = 250e6
+MOST_OVER_BELADY = 1.15
+PATTERN_BUDGET = 256
+ALLOCATORS = {"tcmalloc": "tcmalloc_minimal", "mimalloc": "mimalloc", "jemalloc": "jemalloc"}
+TUNED_JEMALLOC = (
+    "oversize_threshold:1,background_thread:true,metadata_thp:auto,"
+    "dirty_decay_ms:-1,muzzy_decay_ms:-1"
+)
 
-
-class RunFailed(Exception):
-    pass
+Variant = str | int
 
 
 @dataclass(frozen=True)
-class Run:
-    step_seconds: float
-    digest: str
+class Learned:
+    """A traced run's disk traffic per step, once it has had two steps to learn from."""
+
+    measured: float
+    belady: float
+    predicted_error: float  # of the simulator, over the whole run
 
 
-@dataclass(frozen=True)
-class Pair:
-    stock: Run
-    paged: Run
-    stats: dict[str, float]
+class Comparison:
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self.arguments = arguments
+        self.scratch = scratch
+        self.spill_dir = choose_spill_dir(None, "--spill-dir")
+        self.runs: dict[str, dict[Variant, list[Run]]] = {}
 
+    def cap(self, mib: int) -> list[str]:
+        return [*self.arguments.cap, str(mib)]
 
-def run(command: list[str]) -> Run:
-    result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    if result.returncode != 0:
-        raise RunFailed(f"{shlex.join(command)} exited with {result.returncode}:\n{result.stderr}")
-    lines = [line.partition(" ") for line in result.stdout.splitlines()]
-    steps = [float(value) for name, _, value in lines if name == "step"]
-    digests = [value for name, _, value in lines if name == "digest"]
-    if len(steps) < 2 or len(digests) != 1:
-        raise RunFailed(
-            f"{shlex.join(command)} must print two or more 'step SECONDS' lines and one "
-            f"'digest TEXT', but printed:\n{result.stdout}"
+    def script(self, name: str) -> str:
+        return str(self.arguments.workloads / f"{name}.py")
+
+    def rounds(
+        self, name: str, variants: Mapping[Variant, Callable[[], Run]]
+    ) -> dict[Variant, list[Run]]:
+        runs: dict[Variant, list[Run]] = {variant: [] for variant in variants}
+        for _ in range(self.arguments.rounds):
+            for variant, start in variants.items():
+                runs[variant].append(done := start())
+                print(f"{name}, {variant}: {done.steps or round(done.seconds, 1)}", file=sys.stderr)
+        if len({each.digest for series in runs.values() for each in series}) != 1:
+            raise RunFailed(f"the digests of {name} differ")
+        return runs
+
+    def time_workloads(self) -> None:
+        parts = self.arguments.parts
+        for name in self.arguments.only:
+            program = [self.script(name)]
+            ours = functools.partial(run_ebbtide, program)
+            variants: dict[Variant, Callable[[], Run]] = {
+                "stock": functools.partial(run, [sys.executable, *program]),
+                "ebbtide": ours,
+            }
+            if "capped" in parts:
+                for mib in BUDGETS[name]:
+                    variants[mib] = functools.partial(ours, cap=self.cap(mib))
+            if "plenty" in parts:
+                for allocator in ALLOCATORS:
+                    variants[allocator] = functools.partial(
+                        run, [sys.executable, *program], _preloading(allocator)
+                    )
+            self.runs[name] = self.rounds(name, variants)
+
+    def step(self, name: str, variant: Variant) -> float:
+        return median(each.step_seconds for each in self.runs[name][variant])
+
+    def learned_traffic(self, name: str, mib: int) -> Learned:
+        path = self.scratch / "run.trace"
+        program = [self.script(name), "--steps=4"]
+        traced = run_ebbtide(program, cap=self.cap(mib), flags=[f"--trace={path}"])
+        trace, during = Trace(path), range(traced.step_ends[1], traced.step_ends[3])
+        moved = {
+            fields["microseconds"]: fields["spill_read_bytes"] + fields["spill_written_bytes"]
+            for fields in (each.fields for each in trace.records() if isinstance(each, Sample))
+        }
+        first, last = (min(moved, key=lambda at: abs(at - end)) for end in (during[0], during[-1]))
+        simulator = Simulator(trace)
+        return Learned(
+            (moved[last] - moved[first]) / 2,
+            simulator.belady(mib * MIB, range(first, last)).total_bytes / 2,
+            simulator.ours(mib * MIB).total_bytes / max(*moved.values(), 1) - 1,
         )
-    return Run(median(steps[1:]), digests[0])
+
+    def capped(self) -> None:
+        disk = measure_disk(self.spill_dir)
+        rate = max(disk.read_bytes_per_second, disk.write_bytes_per_second)
+        times, traffic, curves = [], [], {}
+        for name in self.arguments.only:
+            for mib, goal in BUDGETS[name].items():
+                learned = self.learned_traffic(name, mib)
+                floor = self.floor(name, learned, rate)
+                ratio = self.step(name, mib) / self.step(name, "stock")
+                curves.setdefault(name, []).append(Point(mib, ratio, floor))
+                times.append(self.time_row(name, f"{mib} MiB", self.runs[name][mib], floor, goal))
+                traffic.append(_traffic_row(name, mib, learned, goal is not None))
+                if (name, mib) == SLOW_DISK:
+                    slow = compile_c("slow_disk.c", self.scratch, "-shared", "-fPIC")
+                    environment = {"LD_PRELOAD": str(slow)}
+                    runs = [run_ebbtide([self.script(name)], cap=self.cap(mib), env=environment)]
+                    floor = self.floor(name, learned, SLOW_DISK_RATE)
+                    times.append(self.time_row(name, f"{mib} MiB, 250 MB/s", runs, floor, None))
+        print_table(f"Under a kernel limit, on a disk of {rate / 1e9:.1f} GB/s", times)
+        print_table("Disk traffic per step, once learned", traffic)
+        peaks = {name: self.runs[name]["stock"][0].peak_bytes // MIB for name in curves}
+        draw(curves, peaks, self.arguments.plot)
+
+    def floor(self, name: str, learned: Learned, rate: float) -> float:
+        return max(self.step(name, "ebbtide"), learned.belady / rate) / self.step(name, "stock")
+
+    def time_row(
+        self, name: str, budget: str, runs: list[Run], floor: float, goal: float | None
+    ) -> dict[str, str]:
+        paged = [each.step_seconds for each in runs]
+        ratio = median(paged) / self.step(name, "stock")
+        return {
+            "Workload": f"{name}.py",
+            "Budget and limit": budget,
+            "Stock, s/step": spread([each.step_seconds for each in self.runs[name]["stock"]]),
+            "ebbtide, s/step": spread(paged),
+            "Ratio": f"{ratio:.2f}x",
+            "Floor": f"{floor:.2f}x",
+            "Goal": verdict(ratio, goal),
+        }
+
+    def plenty(self) -> None:
+        rows, ratios = [], []
+        for name, runs in self.runs.items():
+            best = min(self.step(name, allocator) for allocator in ALLOCATORS)
+            ratios.append(self.step(name, "ebbtide") / best)
+            row = {"Workload": f"{name}.py"}
+            for variant in ("stock", *ALLOCATORS, "ebbtide"):
+                peak = median(each.peak_bytes for each in runs[variant]) / MIB
+                row[variant] = f"{self.step(name, variant):.2f} s, {peak:,.0f} MiB"
+            rows.append(row | {"Over the best": f"{ratios[-1]:.2f}x"})
+        print_table("With plenty of memory: time per step, and the program's peak", rows)
+        mean = geometric_mean(ratios)
+        print(f"\nGeometric mean: {mean:.2f}x (goal {verdict(mean, 1.0)}).")
+
+    def patterns(self) -> None:
+        rows = []
+        cap = self.cap(PATTERN_BUDGET)
+        for pattern in ("mirror", "sort", "gather"):
+            program = [str(HERE / "workloads" / "patterns.py"), pattern]
+            mapped = [*cap, sys.executable, *program, f"--mapped={self.spill_dir}"]
+            variants: dict[Variant, Callable[[], Run]] = {
+                "Stock, no limit": functools.partial(run, [sys.executable, *program]),
+                "ebbtide": functools.partial(run_ebbtide, program, cap=cap),
+            }
+            if pattern == "mirror":
+                variants["Shared file mapping"] = functools.partial(run, mapped)
+            row = {"Pattern": pattern, "Stock, no limit": "", "Shared file mapping": ""}
+            for variant, runs in self.rounds(pattern, variants).items():
+                row[str(variant)] = spread([each.seconds for each in runs], 1)
+            rows.append(row)
+        print_table(f"Hard patterns under {PATTERN_BUDGET} MiB: seconds for the whole run", rows)
+
+    def pairs(self) -> None:
+        program = str(compile_c("malloc_pairs.c", self.scratch))
+        rows = []
+        for size in (64, 64 << 10, 1 << 20, 16 << 20):
+            command = [program, str(size)]
+            variants: dict[Variant, Callable[[], Run]] = {
+                "glibc": functools.partial(run, command),
+                **{each: functools.partial(run, command, _preloading(each)) for each in ALLOCATORS},
+                "ebbtide": functools.partial(run_ebbtide, ["--", *command]),
+            }
+            row = {"Bytes": f"{size:,}"}
+            for variant, runs in self.rounds(f"{size} bytes", variants).items():
+                row[str(variant)] = f"{median(each.step_seconds for each in runs):,.0f}"
+            rows.append(row)
+        print_table("One malloc and free, in nanoseconds", rows)
 
 
-def run_pair(script: Path, budget_mib: int, cap: list[str]) -> Pair:
-    stock = run([sys.executable, str(script)])
-    with tempfile.TemporaryDirectory() as directory:
-        stats = Path(directory, "stats.json")
-        launcher = [sys.executable, "-m", "ebbtide", "run", f"--budget={budget_mib}M"]
-        paged = run([*cap, str(budget_mib), *launcher, f"--stats={stats}", str(script)])
-        return Pair(stock, paged, json.loads(stats.read_text()))
-
-
-def median_and_range(values: list[float]) -> str:
-    return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
-
-
-def digests_match(pairs: list[Pair]) -> bool:
-    return len({side.digest for pair in pairs for side in (pair.stock, pair.paged)}) == 1
-
-
-def table_row(name: str, budget_mib: int, pairs: list[Pair]) -> dict[str, str]:
-    stock = [pair.stock.step_seconds for pair in pairs]
-    paged = [pair.paged.step_seconds for pair in pairs]
-    ratios = [ours / theirs for ours, theirs in zip(paged, stock, strict=True)]
-    ratio = median(paged) / median(stock)
-    goal = WORKLOADS[name].goal if budget_mib == WORKLOADS[name].budget_mib else None
-
-    def typical(field: str) -> float:
-        return median(pair.stats[field] for pair in pairs)
-
+def _traffic_row(name: str, mib: int, learned: Learned, has_goal: bool) -> dict[str, str]:
+    ratio = learned.measured / max(learned.belady, 1)
     return {
         "Workload": f"{name}.py",
-        "Budget and cap": f"{budget_mib} MiB",
-        "Stock, s/step": median_and_range(stock),
-        "ebbtide, s/step": median_and_range(paged),
-        "Ratio": f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
-        "At most": "" if goal is None else f"{goal}x, {'met' if ratio <= goal else 'MISSED'}",
-        "Peak": f"{max(pair.stats['peak_job_bytes'] for pair in pairs) / MIB:.0f} MiB",
-        "Written": f"{typical('spill_written_bytes') / GIB:.1f} GiB",
-        "Read": f"{typical('spill_read_bytes') / GIB:.1f} GiB",
-        "Stalled": f"{typical('stall_seconds'):.1f} s",
-        "Digest": "same" if digests_match(pairs) else "DIFFERS",
+        "Budget": f"{mib} MiB",
+        "ebbtide": f"{learned.measured / GIB:.2f} GiB",
+        "Belady": f"{learned.belady / GIB:.2f} GiB",
+        "Ratio": f"{ratio:.2f}x",
+        "Goal": verdict(ratio, MOST_OVER_BELADY if has_goal else None),
+        "Simulator's error": f"{learned.predicted_error:+.0%}",
     }
 
 
-def print_markdown(rows: list[dict[str, str]]) -> None:
-    headings = list(rows[0])
-    rule = ["---"] + ["--:"] * (len(headings) - 1)
-    for cells in (headings, rule, *(row.values() for row in rows)):
-        print(f"| {' | '.join(cells)} |")
+def _preloading(allocator: str) -> dict[str, str]:
+    library = ctypes.util.find_library(ALLOCATORS[allocator])
+    if library is None:
+        raise RunFailed(
+            f"{allocator} is not installed; on Debian: "
+            "apt-get install libtcmalloc-minimal4 libmimalloc2.0 libjemalloc2"
+        )
+    return {"LD_PRELOAD": library, "MALLOC_CONF": TUNED_JEMALLOC}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (default: all)"
-    )
-    parser.add_argument("--pairs", type=int, default=3, help="pairs of runs (default: 3)")
-    parser.add_argument("--budget", type=int, metavar="MIB", help="instead of each workload's own")
-    parser.add_argument(
-        "--workloads", type=Path, default=HERE / "workloads", metavar="DIR", help="their folder"
-    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=BUDGETS, default=BUDGETS, help="workloads")
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
+    parser.add_argument("--workloads", type=Path, default=HERE / "workloads", metavar="DIR")
+    parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "slowdown.svg")
     parser.add_argument(
         "--cap",
         type=shlex.split,
@@ -132,47 +260,30 @@ def parse_arguments() -> argparse.Namespace:
         metavar="COMMAND",
         help="sets the limit, when called as COMMAND MIB PROGRAM...",
     )
-    arguments = parser.parse_args()
-    arguments.names = [name.removesuffix(".py") for name in arguments.names] or list(WORKLOADS)
-    for name in arguments.names:
-        if name not in WORKLOADS:
-            parser.error(f"no workload is called {name}; choose from {', '.join(WORKLOADS)}")
-        if not (arguments.workloads / f"{name}.py").is_file():
-            parser.error(f"{arguments.workloads} holds no {name}.py")
-    if arguments.pairs < 1:
-        parser.error(f"--pairs is {arguments.pairs}, and must be at least 1")
-    return arguments
+    return parser.parse_args()
 
 
 def main() -> int:
     arguments = parse_arguments()
-    if subprocess.run([*arguments.cap, "64", "true"]).returncode != 0:
+    parts = [part for part in PARTS if part in arguments.parts]
+    if not any(BUDGETS[name] for name in arguments.only) and "capped" in parts:
+        parts.remove("capped")
+    if {"capped", "patterns"} & {*parts} and subprocess.run(
+        [*arguments.cap, "64", "true"]
+    ).returncode:
         print("a kernel limit is needed: run as root, or pass --cap", file=sys.stderr)
         return CANNOT_CAP
-
-    rows = []
-    all_correct = True
-    for name in arguments.names:
-        budget_mib = arguments.budget or WORKLOADS[name].budget_mib
-        pairs = []
+    with tempfile.TemporaryDirectory() as scratch:
+        comparison = Comparison(arguments, Path(scratch))
         try:
-            for number in range(1, arguments.pairs + 1):
-                pair = run_pair(arguments.workloads / f"{name}.py", budget_mib, arguments.cap)
-                pairs.append(pair)
-                print(
-                    f"{name}, pair {number}: stock {pair.stock.step_seconds:.2f} s, "
-                    f"ebbtide {pair.paged.step_seconds:.2f} s",
-                    file=sys.stderr,
-                )
+            if {"capped", "plenty"} & {*parts}:
+                comparison.time_workloads()
+            for part in parts:
+                getattr(comparison, part)()
         except RunFailed as failure:
             print(failure, file=sys.stderr)
-            all_correct = False
-        else:
-            rows.append(table_row(name, budget_mib, pairs))
-            all_correct &= digests_match(pairs)
-    if rows:
-        print_markdown(rows)
-    return 0 if all_correct else 1
+            return 1
+    return 0
 
 
 if __name__ == "__main__":

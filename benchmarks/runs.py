@@ -1,0 +1,103 @@
+"""One timed run of a workload: on some allocator, or under ebbtide."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import median
+
+HERE = Path(__file__).resolve().parent
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+class RunFailed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Run:
+    steps: list[float]
+    step_ends: list[int]  # microseconds of the monotonic clock, as in a trace
+    seconds: float
+    digest: str
+    peak_bytes: int
+    stats: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def step_seconds(self) -> float:
+        """The median step after the first."""
+        return median(self.steps[1:])
+
+
+def run(command: Sequence[str], env: Mapping[str, str] | None = None) -> Run:
+    """The program prints `step SECONDS` after each step, if it has any, and `digest TEXT`."""
+    steps, ends, digest = [], [], ""
+    started = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(
+            command,
+            env={**os.environ, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+        )
+        with process.stdout:
+            for line in process.stdout:
+                name, _, value = line.strip().partition(" ")
+                if name == "step":
+                    steps.append(float(value))
+                    ends.append(time.monotonic_ns() // 1000)
+                elif name == "digest":
+                    digest = value
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode != 0 or not digest:
+            errors.seek(0)
+            raise RunFailed(
+                f"{shlex.join(command)} exited with {process.returncode} and "
+                f"{'a' if digest else 'no'} digest:\n{errors.read()}"
+            )
+    return Run(steps, ends, time.perf_counter() - started, digest, usage.ru_maxrss * 1024)
+
+
+def run_ebbtide(
+    program: Sequence[str],
+    *,
+    cap: Sequence[str] = (),
+    flags: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+) -> Run:
+    """The budget is the cap's limit, or else the available memory."""
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "stats.json")
+        launcher = [sys.executable, "-m", "ebbtide", "run", f"--stats={path}", *flags]
+        return replace(run([*cap, *launcher, *program], env), stats=json.loads(path.read_text()))
+
+
+def compile_c(name: str, directory: Path, *flags: str) -> Path:
+    built = directory / Path(name).stem
+    subprocess.run(["cc", "-O2", *flags, HERE / name, "-o", built], check=True)
+    return built
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def verdict(value: float, goal: float | None, unit: str = "x") -> str:
+    return "" if goal is None else f"{goal}{unit}, {'met' if value <= goal else 'MISSED'}"
+
+
+def print_table(title: str, rows: Sequence[Mapping[str, str]]) -> None:
+    headings = list(rows[0])
+    print(f"\n## {title}\n")
+    for cells in (headings, ["---"] + ["--:"] * (len(headings) - 1), *map(dict.values, rows)):
+        print(f"| {' | '.join(cells)} |", flush=True)
