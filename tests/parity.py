@@ -18,7 +18,13 @@ def run_within(budget_mib: int, *program: Word, **options: Any) -> Outcome:
 def assert_paged(outcome: Outcome) -> None:
     assert outcome.stats["budget_held"], outcome.stderr
     assert min(outcome.stats["spill_written_bytes"], outcome.stats["spill_read_bytes"]) > 32 * MIB
-    assert "ebbtide: warning" not in outcome.stderr
+    assert warnings_in(outcome) == []
+
+
+def warnings_in(outcome: Outcome) -> list[str]:
+    """All but that of thrashing, which depends on how busy the machine is."""
+    lines = outcome.stderr.splitlines()
+    return [line for line in lines if "ebbtide: warning" in line and "thrashing" not in line]
 
 
 def assert_like_stock(budget_mib: int, *program: Word, **options: Any) -> Outcome:

@@ -4,13 +4,9 @@ import ctypes.util
 import re
 
 import pytest
-from parity import CASES, assert_like_stock, run_within
+from parity import CASES, assert_like_stock, run_within, warnings_in
 
 from support import MIB, code, require, run_ebbtide
-
-
-def warnings_in(outcome):
-    return [line for line in outcome.stderr.splitlines() if line.startswith("ebbtide: warning")]
 
 
 def test_pyarrow_is_paged():
