@@ -94,6 +94,8 @@ def test_a_command_mistaken_for_a_script_gets_a_hint(tmp_path):
         (["--spill-limit", "512"], "--spill-limit: '512' is too small"),
         (["--spill-dir", "[red]gone"], "--spill-dir: [red]gone does not exist"),
         (["--stats", "gone/stats.json"], "--stats: cannot write gone/stats.json"),
+        (["--numa", "4096"], "--numa: there is no NUMA node 4096"),
+        (["--trace", "gone/job.trace"], "--trace: cannot write gone/job.trace"),
         (["--stats", "."], "not a regular file"),
         (["--[/bold]"], "[/bold]"),
     ],
@@ -112,6 +114,11 @@ def test_a_program_is_required(program):
     assert "nothing to run" in outcome.stderr
 
 
+def test_a_job_runs_on_a_numa_node():
+    node = next(node.id for node in ebbtide.numa.nodes() if node.total_bytes)
+    assert run_ebbtide(*HELLO, flags=["--numa", str(node)]).succeeded().stdout == "hello\n"
+
+
 def test_options_can_come_from_the_environment(tmp_path):
     path = tmp_path / "stats.json"
     env = {"EBBTIDE_BUDGET": "0.25 gb", "EBBTIDE_STATS": str(path), "EBBTIDE_QUIET": "1"}
@@ -121,7 +128,7 @@ def test_options_can_come_from_the_environment(tmp_path):
     assert read_stats(path)["budget_bytes"] == 300 * MIB
 
 
-@pytest.mark.parametrize("name", ["BUDGET", "SPILL_DIR", "SPILL_LIMIT", "STATS"])
+@pytest.mark.parametrize("name", ["BUDGET", "SPILL_DIR", "SPILL_LIMIT", "STATS", "TRACE"])
 def test_a_bad_variable_is_named(name):
     outcome = run([*EBBTIDE, "run", *HELLO], env={f"EBBTIDE_{name}": "/no/such/thing"})
     assert outcome.status == 2

@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
+from accelerators import build_fake
 
 from ebbtide._disk_speed import DiskSpeed, measure_disk
 from ebbtide._doctor import disk, drivers, machine
+from ebbtide._doctor.finding import Finding
 from ebbtide._spill_dir import choose_spill_dir
 from support import EBBTIDE, GIB, MIB, require, run
 
@@ -138,3 +140,8 @@ def test_a_broken_driver_is_a_warning_and_harms_nothing(monkeypatch, tmp_path):
     assert "libcuda.so.1" in cuda.detail
     assert ascend.detail == "ascend:0 crashes its process"
     assert gmem.detail.startswith("libgmem.so does not load")
+
+
+def test_a_working_driver_is_opened(monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(build_fake("ascend").parent))
+    assert Finding.ok("drivers", "ascend:0 opens through libascendcl.so") in drivers.check_drivers()

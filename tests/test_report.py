@@ -264,7 +264,7 @@ def test_a_trace_past_the_limit_is_refused(monkeypatch, tmp_path):
 
 
 ODD_VALUES = [0, -1, 1, 5e9, 1 << 61, 10**400, float("nan"), None, "x\0", ["\udcff", 1], True]
-SAMPLED = ["microseconds", "unpageable_bytes", "spill_read_bytes", "stall_microseconds"]
+SAMPLED = ["microseconds", "unpageable_bytes", "spill_written_bytes", "stall_microseconds"]
 
 
 @pytest.mark.parametrize("rounds", [80, pytest.param(5000, marks=pytest.mark.long)])

@@ -21,7 +21,7 @@ from ebbtide._replay.allocations import (
     steps_of,
 )
 
-MOST_LINES = 2 * MOST_BLOCKS
+MOST_LINES = MOST_BLOCKS  # lines can be counted before any is parsed
 LONGEST_LINE = 1 << 16
 _HEADER_WITHIN_LINES = 100
 _DELIMITERS = ",;\t|"
@@ -69,7 +69,6 @@ def read_csv(data: bytes) -> Allocations:
         for column, value in zip(columns.values(), (lower, upper, size), strict=True):
             column.append(value)
         total += size
-        require_at_most(len(columns["size"]), MOST_BLOCKS, "blocks")
     if not columns["size"]:
         raise BadInputError(f"no rows follow the header on line {header_line}")
     lowers, uppers, sizes = (np.array(column, np.int64) for column in columns.values())

@@ -85,7 +85,7 @@ def analyse(path: Path, budgets: Sequence[int], disk_speed: int | None) -> Analy
             unpageable=run.peak_unpageable_bytes,
             peak_physical=int(place(recording.allocations).physical_bytes.max(initial=0)),
             page_size=recording.allocations.page_size,
-            also=budgets,
+            also=[*budgets, run.budget_bytes] if run.spill_written_bytes else budgets,
         )
         return Analysis(run, holdings.at_peak(), pace.disk, curve, recording, timeline, holdings)
 
@@ -101,7 +101,8 @@ def _measured(recording: Recording, timeline: Timeline, holdings: Holdings) -> R
     header, ending = recording.trace.header, recording.trace.ending or {}
 
     def highest(name: str, at_end: str | None = None) -> int:
-        return max(timeline.highest(name), int(number_in(ending, at_end or name)))
+        """The launcher's last word comes first: a single sample can overshoot."""
+        return int(number_in(ending, at_end or name)) or timeline.highest(name)
 
     command = header.get("command")
     words = [word for word in command if isinstance(word, str)] if isinstance(command, list) else []

@@ -14,7 +14,7 @@ LINE_COLOURS = ("#2a6fb0", "#e08a2e", "#3a9a78", "#b5509c", "#7d6bc4", "#a8933a"
 OTHER_COLOUR = "#b9c2cb"
 _BLUE, _ORANGE, _GREEN = LINE_COLOURS[:3]
 _PALE_BLUE, _SLATE, _RED, _INK, _GRID = "#bcd6ec", "#66727f", "#c2413b", "#24303c", "#e8ecf0"
-_RATE_POINTS = 240
+_RATE_POINTS = 120
 
 
 class _Unit:
