@@ -112,6 +112,17 @@ class Machine(RuleBasedStateMachine):
             if keep:
                 self.write(len(self.entries) - 1 - index)
 
+    @rule(size=SIZES, on=STREAMS, owner=st.none() | STREAMS)
+    def follow_a_temporary(self, size, on, owner):
+        """The new buffer may well get the block that the queued copy has yet to write."""
+        stream = None if owner is None else self.streams[owner]
+        if temporary := self.attempt(size, lambda: self.device.allocate(size, stream=stream)):
+            self.queue_copy(on, [Entry(temporary)], temporary, self.fresh(size))
+            temporary.free()
+            if self.attempt(size, lambda: temporary.allocate() or True):
+                self.entries.append(Entry(temporary))
+                self.write(-1)
+
     @rule(size=SIZES)
     def adopt(self, size):
         home = self.fresh(size)

@@ -24,6 +24,7 @@ PAGING = """
             assert (buffer.view("f4", writable=False) == seed).all()
         assert device.stats().spill_written_bytes >= 56 << 20
     assert all((home == -seed).all() for seed, home in enumerate(homes))
+    assert ebbtide.Device().budget < 100 << 20
     with ebbtide.numpy.pooled():
         arrays = [np.ones(4 << 20) for _ in range(6)]
     assert sum(array.sum() for array in arrays) == 24 << 20

@@ -11,6 +11,7 @@ from ebbtide._arguments import Size, to_bytes
 from ebbtide._console import UsageError
 from ebbtide._engine import Engine
 from ebbtide._errors import Error
+from ebbtide._nesting import enclosing_budget
 from ebbtide._pressure import available_bytes
 from ebbtide._sizes import GIB, format_size
 from ebbtide._spill_dir import choose_spill_dir
@@ -84,6 +85,8 @@ def open_engine(
 
 def _budget(engine: Engine, request: Size | None, node: int) -> int:
     available = available_bytes() if engine.host_addressable else engine.free_bytes
+    if engine.host_addressable and (job := enclosing_budget()):
+        available = min(available, job // 2)  # the job cannot page what a device holds
     if node >= 0:
         available = min(available, next(n.total_bytes for n in numa.nodes() if n.id == node))
     if request is None:

@@ -162,7 +162,8 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
 
     def _lay_out(self) -> tuple[bytes, bytes]:
         """The plan. Each step is a tick, and so is each new buffer: plans name them by that."""
-        first_uses, uses = array("I"), []
+        first_uses = array("I")
+        uses: list[bytes] = []
         born_at: dict[Hashable, int] = {}
         for step, births in zip(self._schedule.steps, self._births, strict=True):
             for key in itertools.chain(*births):

@@ -48,7 +48,7 @@ class Model:
         storages = {
             key: graph.constants[key].untyped_storage()
             if key in graph.constants
-            else torch.UntypedStorage(graph.sizes[key])
+            else torch.empty(graph.sizes[key], dtype=torch.uint8).untyped_storage()
             for key in self._ends
         }
         with torch.no_grad():

@@ -2,12 +2,12 @@
 
 import contextlib
 import importlib
-import os
 from collections.abc import Iterator
 
 import numpy as np
 
 from ebbtide import _device
+from ebbtide._nesting import enclosing_budget
 from ebbtide._pressure import watch
 
 __all__ = ["pooled"]
@@ -30,7 +30,7 @@ def pooled() -> Iterator[None]:
     the system when the last such block ends. Like all NumPy handlers it applies to the current
     thread or task only.
     """
-    if "EBBTIDE_JOB" in os.environ:
+    if enclosing_budget():
         yield  # under `ebbtide run` arrays come from the pool already, and can be paged too
         return
     scope = _Scope()
