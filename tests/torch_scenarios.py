@@ -247,6 +247,7 @@ def list_operators_go_a_few_members_at_a_time():
         torch._foreach_add_(members, list(range(24)))
         torch._foreach_addcmul_(members, members, members, torch.zeros(24))
         assert [each.item() for each in torch._foreach_max(members)] == list(range(0, 48, 2))
+        assert torch._foreach_pow(2.0, members)[5][0].item() == 1024
 
 
 @scenario
@@ -334,5 +335,9 @@ def bad_arguments_are_refused_before_anything_changes():
         pytest.raises(ebbtide.Error, match="before anything uses the device"),
     ):
         ebbtide.torch.install()
+    with offload(100):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="the budget can be from 16,384"):
+                torch.ones(3)
     with offload():
         assert torch.ones(3).sum().item() == 3

@@ -23,9 +23,6 @@ class Served:
     allocator: _plugins.Allocator
     full_budget: int
 
-    def limit(self, budget: Size) -> None:
-        size = to_bytes(budget, "budget", whole=self.full_budget)
-        self.device.budget = min(size, self.full_budget)
 
 
 class Devices:
@@ -67,12 +64,14 @@ class Devices:
                 raise Error("ebbtide is not this framework's allocator yet: call install() first")
             name = f"{self._kind}:{index}"
             device = Device(name, **self._options)
+            full_budget = device.budget
+            if self.offload_budget is not None:
+                device.budget = _limited(self.offload_budget, full_budget)
             allocator = _plugins.attach(index, device._engine.share(), name)
-            served = Served(index, device, allocator, device.budget)
+            served = Served(index, device, allocator, full_budget)
             self.served += (served,)
             if self.offload_budget is not None:
                 allocator.start_paging([])
-                served.limit(self.offload_budget)
             return served
 
     def stats(self, index: int) -> Stats:
@@ -84,7 +83,7 @@ class Devices:
             self.offload_budget = budget
             for served in self.served:
                 served.allocator.start_paging(tensors)
-                served.limit(budget)
+                served.device.budget = _limited(budget, served.full_budget)
 
     def stop_offloading(self) -> bool:
         """Makes every block resident again. False, with offloading still on, if some do not fit."""
@@ -103,6 +102,10 @@ class Devices:
         self._inherited = self.served
         self.served, self.offload_budget = (), None
         self._lock = threading.RLock()
+
+
+def _limited(budget: Size, full_budget: int) -> int:
+    return min(to_bytes(budget, "budget", whole=full_budget), full_budget)
 
 
 devices = Devices()

@@ -84,13 +84,13 @@ def add_storages(value: object, addresses: list[int]) -> None:
 
 def in_batches(operator: Any, arguments: Sequence[Any], most_bytes: int) -> Iterator[list[Any]]:
     """The arguments of calls that together do what one call would, each on about `most_bytes`."""
-    count = len(arguments[0])
+    lists = [argument for argument in arguments if isinstance(argument, (list, tuple))]
+    count = len(lists[0])
     by_member = [
         (isinstance(argument, (list, tuple)) and len(argument) == count)
         or (declared.name == "scalars" and isinstance(argument, torch.Tensor))
         for argument, declared in zip(arguments, operator._schema.arguments, strict=False)
     ]
-    lists = [argument for argument in arguments if isinstance(argument, (list, tuple))]
     members = zip(*(each for each in lists if len(each) == count), strict=True)
     for batch in _batches(map(_bytes_of, members), most_bytes):
         yield [
