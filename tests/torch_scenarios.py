@@ -26,7 +26,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ebbtide.torch
-from ebbtide import _frameworks, _torch_mode, _torch_runtime
+from ebbtide import _frameworks, _learner, _torch_mode, _torch_runtime
 from support import MIB
 
 PAGE = 16 * 1024
@@ -109,7 +109,7 @@ class Transformer(nn.Module):
         return self.head(self.layers(hidden, mask, is_causal=True))
 
 
-def train(budget, device="cpu", width=64, steps=3, **optimizer_options):
+def train(budget, device="cpu", width=64, steps=3, after_step=lambda: None, **optimizer_options):
     """Returns the losses and a digest of the weights, and the stats."""
     losses = []
     if device != "cpu":
@@ -128,6 +128,7 @@ def train(budget, device="cpu", width=64, steps=3, **optimizer_options):
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())
+            after_step()
         stats = ebbtide.torch.stats()
     return (losses, digest(model.parameters())), stats
 
@@ -142,6 +143,16 @@ def touch_outside_a_pin():
         tensor = torch.ones(100)
         with torch.utils._python_dispatch._disable_current_modes():
             tensor.sum()
+
+
+@scenario
+def a_learned_plan_reads_less():
+    _learner._REST_PER_PLANNING_SECOND = 0
+    read = []
+    train("3MiB", steps=5, after_step=lambda: read.append(ebbtide.torch.stats().spill_read_bytes))
+    second_step, last_step = read[1] - read[0], read[-1] - read[-2]
+    print(second_step, last_step)
+    assert last_step < 0.9 * second_step
 
 
 @scenario

@@ -1,5 +1,6 @@
 """The devices that frameworks allocate from. A process has one set, which all frameworks share."""
 
+import functools
 import os
 import threading
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 from ebbtide import _plugins
 from ebbtide._arguments import Size, to_bytes, to_count
 from ebbtide._errors import Error
+from ebbtide._learner import Learner
 from ebbtide._manager import Device
 from ebbtide._sizes import TIB
 from ebbtide._totals import Stats
@@ -16,13 +18,17 @@ from ebbtide._totals import Stats
 ENTRY_POINTS = (_plugins.__file__, "ebbtide_allocate", "ebbtide_free")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Served:
     index: int
     device: Device
     allocator: _plugins.Allocator
     full_budget: int
 
+    @functools.cached_property
+    def learner(self) -> Learner:
+        """Learning starts with the first operator that is pinned."""
+        return Learner(self.device._engine)
 
 
 class Devices:

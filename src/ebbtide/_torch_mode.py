@@ -112,6 +112,7 @@ class PinningMode(TorchDispatchMode):
         for served in self._devices.served:
             stream = self._current_stream(served.index)
             served.allocator.end_operator(pins.get(served.index), results, stream)
+            served.learner.after_operator()
 
     def _refuse_collective(self, operator: Any, arguments: object) -> None:
         addresses: list[int] = []
