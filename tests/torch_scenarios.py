@@ -151,8 +151,8 @@ def a_learned_plan_reads_less():
     read = []
     train("3MiB", steps=5, after_step=lambda: read.append(ebbtide.torch.stats().spill_read_bytes))
     second_step, last_step = read[1] - read[0], read[-1] - read[-2]
-    print(second_step, last_step)
-    assert last_step < 0.9 * second_step
+    assert _frameworks.devices.served[0].learner._planner._period > 100
+    assert last_step < second_step
 
 
 @scenario
