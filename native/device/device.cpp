@@ -53,9 +53,10 @@ Status Device::open(const DeviceConfig& config) {
   ResidencyConfig paging;
   paging.parks_unpinned = config.parks_unpinned;
   paging.host_cache = host_cache_;
-  EBBTIDE_TRY(residency_.emplace(driver_->memory(), ledger_).open(paging));
-  pool_.emplace(PoolConfig{space_, config.growth_unit, config.persistent_growth_unit,
-                           traits_.alignment, this});
+  residency_ = std::make_unique<Residency>(driver_->memory(), ledger_);
+  EBBTIDE_TRY(residency_->open(paging));
+  pool_ = std::make_unique<Pool>(PoolConfig{
+      space_, config.growth_unit, config.persistent_growth_unit, traits_.alignment, this});
   return {};
 }
 
@@ -105,7 +106,7 @@ void Device::start_movers() {
     return nullptr;
   };
   while (movers_.size() < kMovers && !closed_) {
-    const std::optional<pthread_t> mover = start_thread(body, &*residency_);
+    const std::optional<pthread_t> mover = start_thread(body, residency_.get());
     if (!mover) return;
     movers_.push_back(*mover);
   }

@@ -178,11 +178,11 @@ class Device final : private PoolOwner {
   Range host_cache_;
   MappedArray<bool> is_original_;  // the kernel clears it in a fork
   Ledger ledger_;
-  std::optional<Residency> residency_;
+  std::unique_ptr<Residency> residency_;
 
   Mutex lock_;
-  Condition quiet_;  // a call or a wait has ended
-  std::optional<Pool> pool_;
+  Condition quiet_;                   // a call or a wait has ended
+  std::unique_ptr<Pool> pool_;        // null unless open() has succeeded
   std::size_t occupied_bytes_ = 0;    // used or held, and not adopted
   MappedArray<std::uint32_t> holds_;  // for each page, the pins not yet left to a stream
   std::size_t held_pages_ = 0;

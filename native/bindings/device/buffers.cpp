@@ -118,7 +118,7 @@ bool free_buffer(Handle& handle, bool settled) {
 }
 
 void hold_until(const Handle& handle, StreamId stream, std::uint64_t ticket) {
-  const std::shared_ptr<Lease> lease = handle.live();
+  const std::shared_ptr<Lease>& lease = handle.live();
   if (lease->origin == Origin::kAllocated) {
     handle.core.require(lease->tenancy->device->record_use(lease->block.start, {stream, ticket}));
   } else {

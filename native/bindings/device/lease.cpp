@@ -1,12 +1,13 @@
 #include "bindings/device/lease.hpp"
 
 #include <algorithm>
+#include <new>
 
 namespace ebbtide::bindings {
 
 Tenancy::~Tenancy() {
   // In a fork its locks may be held, and its threads are gone.
-  if (device->is_forked()) new std::shared_ptr<Device>(std::move(device));
+  if (device->is_forked()) new (std::nothrow) std::shared_ptr<Device>(std::move(device));
 }
 
 void Tenancy::keep(std::shared_ptr<void> thing, StreamPoint until) {

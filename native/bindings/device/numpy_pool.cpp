@@ -1,7 +1,4 @@
 // NumPy's allocation handler (NEP 49), declared here so that building needs no NumPy.
-#include <cstdlib>
-#include <cstring>
-
 #include "bindings/device/core.hpp"
 #include "device/plain_heap.hpp"
 
@@ -30,14 +27,17 @@ PlainHeap& heap() {
   return *instance;
 }
 
-constinit Handler handler{
-    "ebbtide",
-    1,
-    nullptr,
-    [](void*, std::size_t size) { return heap().allocate(size); },
-    [](void*, std::size_t count, std::size_t each) { return heap().allocate_zeros(count, each); },
-    [](void*, void* block, std::size_t size) { return heap().reallocate(block, size); },
-    [](void*, void* block, std::size_t) { heap().free(block); }};
+nb::capsule handler() {
+  static const Handler instance{
+      "ebbtide",
+      1,
+      nullptr,
+      [](void*, std::size_t size) { return heap().allocate(size); },
+      [](void*, std::size_t count, std::size_t each) { return heap().allocate_zeros(count, each); },
+      [](void*, void* block, std::size_t size) { return heap().reallocate(block, size); },
+      [](void*, void* block, std::size_t) { heap().free(block); }};
+  return nb::capsule(&instance, "mem_handler");
+}
 
 // `api` is NumPy's table of C functions. Returns the former handler.
 nb::object set_handler(const nb::capsule& api, nb::handle chosen) {
@@ -51,7 +51,7 @@ nb::object set_handler(const nb::capsule& api, nb::handle chosen) {
 }  // namespace
 
 void bind_numpy_pool(nb::module_& module) {
-  module.def("numpy_handler", [] { return nb::capsule(&handler, "mem_handler"); });
+  module.def("numpy_handler", handler);
   module.def("set_numpy_handler", set_handler);
   module.def("count_numpy_scopes", [](int change) { heap().count_scopes(change); });
   module.def("trim_numpy_pool", [] { heap().trim(); });
