@@ -100,7 +100,7 @@ void Device::close() {
 
 // Without movers everything still works, on the callers' threads.
 void Device::start_movers() {
-  constexpr std::size_t kMovers = 4;
+  constexpr std::size_t kMovers = 8;  // some are at checksums while the rest keep the disk busy
   const auto body = [](void* residency) -> void* {
     static_cast<Residency*>(residency)->run_mover();
     return nullptr;
