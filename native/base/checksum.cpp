@@ -44,15 +44,18 @@ bool has_crc_instruction() {
 }
 
 // The instruction takes three cycles but can start on each, so several pieces run side by side.
+// They lie `stride` apart: long runs through memory are fetched half again as fast as short ones.
 template <std::size_t kLanes>
-EBBTIDE_CRC_TARGET std::uint32_t sum_pieces(const std::byte* data, std::size_t offset) {
+EBBTIDE_CRC_TARGET std::uint32_t sum_pieces(const std::byte* data, std::size_t offset,
+                                            std::size_t stride) {
   std::uint64_t crcs[kLanes];
   for (auto& crc : crcs) crc = kSeed;
+#pragma GCC unroll 8
   for (std::size_t at = 0; at < kChecksumPiece; at += sizeof(std::uint64_t)) {
 #pragma GCC unroll 4
     for (std::size_t lane = 0; lane < kLanes; ++lane) {
       std::uint64_t word = 0;
-      std::memcpy(&word, data + lane * kChecksumPiece + at, sizeof word);
+      std::memcpy(&word, data + lane * stride + at, sizeof word);
 #ifdef __x86_64__
       crcs[lane] = _mm_crc32_u64(crcs[lane], word);
 #else
@@ -62,7 +65,7 @@ EBBTIDE_CRC_TARGET std::uint32_t sum_pieces(const std::byte* data, std::size_t o
   }
   std::uint32_t sum = 0;
   for (std::size_t lane = 0; lane < kLanes; ++lane) {
-    sum += mix(static_cast<std::uint32_t>(crcs[lane]), offset + lane * kChecksumPiece);
+    sum += mix(static_cast<std::uint32_t>(crcs[lane]), offset + lane * stride);
   }
   return sum;
 }
@@ -87,11 +90,13 @@ std::uint32_t checksum(const std::byte* data, std::size_t size, std::size_t offs
 #ifdef EBBTIDE_CRC_TARGET
   if (has_crc_instruction()) {
     std::uint32_t sum = 0;
-    std::size_t at = 0;
-    for (; at + 4 * kChecksumPiece <= size; at += 4 * kChecksumPiece) {
-      sum += sum_pieces<4>(data + at, offset + at);
+    const std::size_t quarter = size / kChecksumPiece / 4 * kChecksumPiece;
+    for (std::size_t at = 0; at < quarter; at += kChecksumPiece) {
+      sum += sum_pieces<4>(data + at, offset + at, quarter);
     }
-    for (; at < size; at += kChecksumPiece) sum += sum_pieces<1>(data + at, offset + at);
+    for (std::size_t at = 4 * quarter; at < size; at += kChecksumPiece) {
+      sum += sum_pieces<1>(data + at, offset + at, 0);
+    }
     return sum;
   }
 #endif

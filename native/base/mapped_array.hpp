@@ -44,7 +44,7 @@ class MappedArray {
   std::size_t size() const { return size_; }
 
  private:
-  void swap(MappedArray& other) {
+  void swap(MappedArray& other) noexcept {
     std::swap(data_, other.data_);
     std::swap(size_, other.size_);
   }
