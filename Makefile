@@ -14,8 +14,10 @@ EDITABLE := build/editable
 LOCKED := flock $(VENV)/.lock
 CXX_FILES = $(shell find native tests -name '*.cpp' -o -name '*.hpp')
 
-.PHONY: build demo test test-long test-native bench lint format clean
+.PHONY: setup build demo test test-long test-native bench lint format clean
 .NOTPARALLEL:
+
+setup: $(VENV)/.with-test $(VENV)/.with-dev build
 
 build: $(EDITABLE)/.installed
 	@$(LOCKED) cmake --build $(EDITABLE)

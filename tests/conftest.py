@@ -4,6 +4,9 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+# Threads that spin while they wait make a busy machine crawl.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 
 @pytest.fixture(autouse=True)
 def _without_user_settings(monkeypatch):

@@ -16,7 +16,7 @@
 namespace ebbtide::guest {
 namespace {
 
-constexpr int kMovers = 4;
+constexpr int kMovers = 6;
 
 // A directory in /proc has a link for each thread, and two more.
 std::int64_t thread_count() {
