@@ -272,3 +272,44 @@ def test_a_stream_waits_for_another_devices_event(device):
             second.submit(seen.append, 2)
         second.synchronize()
     assert seen == [1, 2]
+
+
+def test_a_task_is_refused_a_block_that_work_queued_behind_it_still_uses(device):
+    stream = device.stream()
+    earlier = device.allocate(PAGE, stream=stream)
+    with stalled(stream):
+        stream.submit(lambda: device.allocate(PAGE, stream=stream).view().fill(7))
+        stream.copy(earlier, noise(PAGE))
+        earlier.free()
+    with pytest.raises(ebbtide.Error, match="its own stream"):
+        stream.synchronize()
+
+
+def test_two_streams_that_would_wait_for_each_other_stop_with_an_error(device):
+    compute, transfers = device.stream(), device.stream()
+    buffer = filled(device, PAGE)
+    with stalled(compute):
+        compute.submit(buffer.clear)
+        transfers.wait(compute.record())
+        transfers.copy(np.empty(PAGE, np.uint8), buffer)
+        ends = compute.record(), transfers.record()
+    failures = []
+    for end in ends:
+        try:
+            end.synchronize()
+        except ebbtide.Error as error:
+            failures.append(str(error))
+    assert any("waiting for the task" in failure for failure in failures)
+
+
+def test_a_failed_stream_still_waits_for_the_events_that_it_was_given(device):
+    failing, slow = device.stream(), device.stream()
+    with stalled(slow):
+        with stalled(failing):
+            failing.submit(int, "not a number")
+            failing.wait(slow.record())
+            end = failing.record()
+        wait_until(lambda: failing._worker.awaited is not None)
+        assert not device._engine.reached(*end._point, False)
+    with pytest.raises(ebbtide.Error, match="not a number"):
+        end.synchronize()

@@ -84,7 +84,10 @@ void Device::close() {
   std::vector<pthread_t> movers;
   {
     const Locked locked(lock_);
-    if (std::exchange(closed_, true)) return;
+    if (std::exchange(closed_, true)) {
+      while (!has_shut_) quiet_.wait(lock_);
+      return;
+    }
     while (calls_ != 0) quiet_.wait(lock_);
     for (StreamId stream = 1; stream <= timelines_.size(); ++stream) {
       static_cast<void>(retire_stream(stream));  // a stream that has failed runs nothing more
@@ -96,6 +99,9 @@ void Device::close() {
   residency_->spill_file().call(SYS_ftruncate, 0);
   if (!host_cache_.empty()) driver_->free_host(bytes_at(host_cache_.start), host_cache_.size);
   residency_->release_spare(SIZE_MAX);
+  const Locked locked(lock_);
+  has_shut_ = true;
+  quiet_.notify_all();
 }
 
 // Without movers everything still works, on the callers' threads.

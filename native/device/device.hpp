@@ -132,6 +132,7 @@ class Device final : private PoolOwner {
   Outcome copy(StreamId stream, Address to, Address from, std::size_t size, CopyKind kind);
 
  private:
+  class Borrowed;
   class Call;
 
   bool completed(StreamPoint point) override;
@@ -192,6 +193,7 @@ class Device final : private PoolOwner {
   std::size_t calls_ = 0;
   bool learning_ = false;
   bool closed_ = false;
+  bool has_shut_ = false;  // close() has finished
 };
 
 // Holds the lock for a call that may let go of it, and makes close() wait for that call.

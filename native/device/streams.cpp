@@ -5,6 +5,23 @@
 
 namespace ebbtide {
 
+// Keeps a stream open for a scope in which the lock is let go.
+class Device::Borrowed {
+ public:
+  Borrowed(Device& device, Timeline& timeline) : device_(device), timeline_(timeline) {
+    ++timeline.waiters;
+  }
+  Borrowed(const Borrowed&) = delete;
+  Borrowed& operator=(const Borrowed&) = delete;
+  ~Borrowed() {
+    if (--timeline_.waiters == 0) device_.quiet_.notify_all();
+  }
+
+ private:
+  Device& device_;
+  Timeline& timeline_;
+};
+
 Timeline* Device::find_stream(StreamId stream) {
   const bool is_open = stream - 1 < timelines_.size() && timelines_[stream - 1].is_open();
   return is_open ? &timelines_[stream - 1] : nullptr;
@@ -29,6 +46,7 @@ Outcome Device::add_stream(NativeStream handle, bool owned, StreamId& stream) {
   if (stream == kMaxStreams) return Refusal::kNoAddresses;
   if (stream > timelines_.size()) timelines_.emplace_back();
   timelines_[stream - 1].open(*driver_, handle, owned);
+  timelines_[stream - 1].closing = false;
   return {};
 }
 
@@ -60,6 +78,11 @@ Outcome Device::close_stream(StreamId stream) {
 }
 
 Outcome Device::retire_stream(StreamId stream) {
+  if (Timeline* ending = find_stream(stream)) {
+    ending->closing = true;
+    while (ending->closing && ending->waiters != 0) quiet_.wait(lock_);
+    if (!ending->closing) return {};  // another thread has closed it, and its number is reused
+  }
   const Outcome outcome = drain(stream);
   Timeline* timeline = find_stream(stream);
   if (timeline == nullptr) return outcome;
@@ -126,14 +149,9 @@ Outcome Device::await(StreamPoint point, Patience patience) {
     EBBTIDE_CHECK(timeline->marker_for(point.ticket, marker));
     if (marker == nullptr) break;
     if (waited && patience == Patience::kNone) return Refusal::kWouldWait;
-    ++timeline->waiters;
-    Status status;
-    {
-      const Unlocked unlocked(lock_);
-      status = driver_->wait(marker->event);
-    }
-    if (--timeline->waiters == 0) quiet_.notify_all();
-    EBBTIDE_CHECK(status);
+    const Borrowed marker_in_use(*this, *timeline);
+    const Unlocked unlocked(lock_);
+    EBBTIDE_CHECK(driver_->wait(marker->event));
   }
   poll();
   return {};
@@ -149,22 +167,17 @@ Outcome Device::synchronize() {
 Outcome Device::order_after(StreamId stream, StreamPoint point) {
   const Call call(*this);
   EBBTIDE_CHECK(call.open());
-  const Timeline* waiter = find_stream(stream);
-  if (waiter == nullptr) return Refusal::kInvalid;
+  Timeline* waiter = find_stream(stream);
+  if (waiter == nullptr || waiter->closing) return Refusal::kInvalid;
   Timeline* timeline = find_stream(point.stream);
   if (timeline == nullptr) return {};
   std::shared_ptr<Marker> marker;
   EBBTIDE_CHECK(timeline->marker_for(point.ticket, marker));
   if (marker == nullptr) return {};
   const NativeStream handle = waiter->handle();
-  ++timeline->waiters;
-  Status status;
-  {
-    const Unlocked unlocked(lock_);
-    status = driver_->order_after(handle, marker->event);
-  }
-  if (--timeline->waiters == 0) quiet_.notify_all();
-  return status;
+  const Borrowed marker_in_use(*this, *timeline), handle_in_use(*this, *waiter);
+  const Unlocked unlocked(lock_);
+  return driver_->order_after(handle, marker->event);
 }
 
 Outcome Device::note_order(StreamId stream, StreamPoint point) {
@@ -182,9 +195,13 @@ Outcome Device::note_order(StreamId stream, StreamPoint point) {
 Outcome Device::copy(StreamId stream, Address to, Address from, std::size_t size, CopyKind kind) {
   const Call call(*this);
   EBBTIDE_CHECK(call.open());
-  const Timeline* timeline = find_stream(stream);
-  if (timeline == nullptr) return Refusal::kInvalid;
+  Timeline* timeline = find_stream(stream);
+  // A host stream's queued copies come here as they run, which may be while it drains.
+  if (timeline == nullptr || (timeline->closing && !traits_.host_addressable)) {
+    return Refusal::kInvalid;
+  }
   const NativeStream handle = timeline->handle();
+  const Borrowed handle_in_use(*this, *timeline);
   const Unlocked unlocked(lock_);
   return size != 0 ? driver_->copy(handle, to, from, size, kind) : Status{};
 }

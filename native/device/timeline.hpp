@@ -52,7 +52,8 @@ class Timeline {
   Status marker_for(std::uint64_t ticket, std::shared_ptr<Marker>& marker);
 
   std::deque<TrailingPin> pins;  // in ticket order
-  std::size_t waiters = 0;       // threads that use a marker without the lock
+  std::size_t waiters = 0;       // threads that use a marker or the handle without the lock
+  bool closing = false;          // takes no more work
 
  private:
   Status advance(std::uint64_t ticket);

@@ -75,12 +75,31 @@ class Engine(_device.Core):
 
     def wait(self, point: Point) -> None:
         worker = self.current_worker()
-        if worker is not None and worker.number == point[0] and not self.reached(*point, False):
-            raise Error(
-                "a task cannot wait for its own stream, which would be waiting for the task"
-            )
-        while not self.reached(*point, True):
-            pass
+        if worker is None:
+            while not self.reached(*point, True):
+                pass
+            return
+        worker.awaited = point
+        try:
+            while not self._leads_back(point, worker):
+                if self.reached(*point, True):
+                    return
+        finally:
+            worker.awaited = None
+        raise Error(
+            "a task cannot wait for its own stream, or for one that is waiting for the task"
+        )
+
+    def _leads_back(self, point: Point, worker: "Worker") -> bool:
+        chain = [point]
+        while chain[-1][0] != worker.number:
+            other = self.workers.get(chain[-1][0])
+            awaited = None if other is None else other.awaited
+            if awaited is None or awaited in chain:
+                return False
+            chain.append(awaited)
+        # Last first: a link is stuck for good only if the one after it is.
+        return not any(self.reached(*each, False) for each in reversed(chain))
 
     def holders(self) -> list[Holder]:
         groups: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
@@ -97,11 +116,10 @@ class Engine(_device.Core):
 
     def avoid(self, points: list[Point], stream: "Stream | None") -> None:
         """Orders a pin after the work of its blocks' earlier owners."""
-        worker = self.current_worker()
         for point in points:
             if stream is not None:
                 stream._follow(point)
-            elif worker is None or worker.number != point[0]:
+            else:
                 self.wait(point)
 
     def refused(self, why: str, code: int, detail: str, request: int) -> None:

@@ -1,9 +1,10 @@
 """The device: the owner of a pool, its streams and its offload tiers."""
 
+import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self, SupportsIndex
 
 from ebbtide import _device, _layout
@@ -93,6 +94,7 @@ class Device(Unique):
         self._largest_budget = self._engine.budget()
         self._workspace: Buffer | None = None
         self._workspace_lock = threading.Lock()
+        self._workspace_waits = False
 
     def __enter__(self) -> Self:
         return self
@@ -225,7 +227,7 @@ class Device(Unique):
         """
         size = to_bytes(size)
         self._engine.require_open()
-        with self._workspace_lock:
+        with self._holding_workspace():
             old = self._workspace if self._workspace and self._workspace.allocated else None
             if old is not None and old.size >= size:
                 return old
@@ -234,12 +236,24 @@ class Device(Unique):
             new = self.allocate(size, name="workspace", tag="workspace", persistent=True)
             new.clear()
             if old is not None:
+                self._workspace_waits = True
                 old._wait_for_streams()
                 with self.stream() as stream:
                     stream.copy(new, old, size=old.size)
                 old.free()
             self._workspace = new
             return new
+
+    @contextlib.contextmanager
+    def _holding_workspace(self) -> Iterator[None]:
+        while not self._workspace_lock.acquire(timeout=0.1):
+            if self._workspace_waits and self._engine.current_worker() is not None:
+                raise Error("a task cannot wait for the workspace to grow, which waits for streams")
+        try:
+            yield
+        finally:
+            self._workspace_waits = False
+            self._workspace_lock.release()
 
     def pin(
         self,

@@ -11,7 +11,7 @@ from ebbtide._engine import Engine, Point
 from ebbtide._errors import Closed, Error
 from ebbtide._unique import Unique
 from ebbtide._views import holds_pin
-from ebbtide._worker import Worker
+from ebbtide._worker import Barrier, Worker
 
 if TYPE_CHECKING:
     from ebbtide._manager import Device
@@ -68,7 +68,7 @@ class Stream(Unique):
             if handle is not None:
                 raise ValueError(f"streams on {engine.name!r} are threads, and take no handle")
             self._worker = Worker(engine)
-            self._id, release = self._worker.number, self._worker.stop
+            self._id, release = self._worker.number, self._worker.abandon
         elif handle is None:
             self._id, self._handle = engine.create_stream()
             release = functools.partial(_close_native, engine, self._id)
@@ -166,7 +166,7 @@ class Stream(Unique):
             raise TypeError(f"a stream waits for an Event, not for a {type(event).__name__}")
         ours = event._engine is self._engine
         if self._worker is not None:
-            self._worker.add(event.synchronize)
+            self._worker.add(Barrier(event.synchronize))
         elif ours:
             self._engine.order_after(number, *event._point)
         else:
@@ -193,6 +193,8 @@ class Stream(Unique):
                 self.synchronize()
         finally:
             self._open = False
+            if self._worker is not None:
+                self._worker.stop()
             self._engine.foreign_streams.pop(id(self), None)
             self._release()
 

@@ -8,13 +8,23 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from ebbtide import _device
-from ebbtide._engine import Engine
+from ebbtide._engine import Engine, Point
 from ebbtide._errors import Closed, Error
 
 Task = Callable[[], object]
 
 _running: set["Worker"] = set()
 _unseen_failures: set["Worker"] = set()  # a stream may be gone before anybody looks
+
+
+class Barrier:
+    """A wait for another stream. It runs even after a failure, since the pool counts on it."""
+
+    def __init__(self, wait: Task) -> None:
+        self._wait = wait
+
+    def __call__(self) -> None:
+        self._wait()
 
 
 class Worker:
@@ -25,6 +35,7 @@ class Worker:
         self._progress = _device.HostQueue()
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         self._stopped = False
+        self.awaited: Point | None = None  # by the task that is running
         self._failure: tuple[int, BaseException] | None = None
         self._tasks_with_views: deque[int] = deque()  # their tickets
         engine.require_open()
@@ -81,8 +92,12 @@ class Worker:
         """Lets the queued tasks finish first. Does not wait."""
         if not self._engine.forked:
             with self._engine.lock:
-                self._stopped = True
-                self._tasks.put(None)
+                self.abandon()
+
+    def abandon(self) -> None:
+        """For when nobody can add tasks. A finalizer may run in any thread, so it takes no lock."""
+        self._stopped = True
+        self._tasks.put(None)
 
     def close(self) -> None:
         if self.thread is threading.current_thread():
@@ -104,13 +119,14 @@ class Worker:
         finished = 0
         while (task := self._tasks.get()) is not None:
             try:
-                if self._failure is None:
+                if self._failure is None or isinstance(task, Barrier):
                     task()
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # their views are pins
                 with self._engine.lock:
-                    self._failure = finished, error
-                    _unseen_failures.add(self)
+                    if self._failure is None:
+                        self._failure = finished, error
+                        _unseen_failures.add(self)
             del task
             finished += 1
             self._progress.finish()

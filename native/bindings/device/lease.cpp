@@ -39,7 +39,14 @@ Outcome Tenancy::end_leases() {
   std::vector<nb::object> memories;  // dropped once the list is no longer walked
   for (Lease* next = newest; next != nullptr;) {
     Lease& lease = *std::exchange(next, next->older);
-    if (lease.users != 0) continue;
+    if (lease.users != 0) {
+      // Its user may be only a call in another thread, for which the home must not wait.
+      if (lease.origin == Origin::kAdopted && lease.pinned_bytes == 0) {
+        const Outcome written = device->write_back(lease.block);
+        if (first_failure.ok() && written.refusal != Refusal::kInvalid) first_failure = written;
+      }
+      continue;
+    }
     if (const Outcome ended = lease.end(); first_failure.ok()) first_failure = ended;
     if (lease.memory.is_valid()) memories.push_back(std::move(lease.memory));
   }
@@ -127,7 +134,10 @@ void Pin::release() {
   }
   Device& device = *tenancy->device;
   StreamPoint point;
-  if (stream_ != kNoStream) static_cast<void>(device.record(stream_, point));
+  if (stream_ != kNoStream && device.record(stream_, point).refusal == Refusal::kClosed) {
+    // Somebody else's stream outlives the device, and may have new work on these pages.
+    static_cast<void>(without_gil([&] { return device.driver().wait_for_all_streams(); }));
+  }
   if (point.stream == kNoStream) return device.unpin(requests_);  // or closed, and so finished
 
   device.unpin_after(requests_, point);
