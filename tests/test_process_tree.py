@@ -5,7 +5,7 @@ import textwrap
 import pytest
 from parity import run_within
 
-from support import MIB, run_ebbtide
+from support import MIB, code, run_ebbtide
 
 # Each row of a table holds one number, so that a page in the wrong place shows.
 TABLES = """
@@ -178,3 +178,22 @@ def test_a_suspended_child_does_not_hang_its_parent():
         assert succeeded(pid)
     """)
     run_within(256, *program)
+
+
+def test_losing_the_memory_gauge_does_not_end_the_program():
+    program = """
+        import ctypes, os, time
+
+        block = bytearray(32 << 20)
+        libc = ctypes.CDLL("libc.so.6")
+        libc.dlvsym.restype = ctypes.c_void_p
+        handle = ctypes.c_void_p(libc._handle)
+        unhooked = (libc.dlvsym(handle, b"close", b"GLIBC_" + v) for v in (b"2.2.5", b"2.17"))
+        close = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(next(filter(None, unhooked)))
+        for name in os.listdir("/proc/self/fd"):
+            if os.path.realpath(f"/proc/self/fd/{name}").endswith("/statm"):
+                print(close(int(name)), flush=True)
+        time.sleep(0.5)
+        print("finished")
+    """
+    assert run_ebbtide(*code(program)).succeeded().stdout == "0\nfinished\n"

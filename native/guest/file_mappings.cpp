@@ -64,11 +64,12 @@ void* FileMappings::adopt(std::size_t size, int descriptor, off_t offset) {
   const Range whole{address_of(block), size};
   require(EngineCall()->discard(whole_pages(whole)));
   const Locked locked(lock_);
-  if (sys::call(SYS_mmap, block, size, PROT_READ, MAP_PRIVATE | MAP_FIXED, descriptor, offset) >=
-      0) {
-    EngineCall()->adopt_mapping(whole);
-    if (add({whole, whole, static_cast<Address>(original)})) return block;
-  }
+  const Status mapped = EngineCall()->adopt_mapping(whole, [&] {
+    return status_of(
+        sys::call(SYS_mmap, block, size, PROT_READ, MAP_PRIVATE | MAP_FIXED, descriptor, offset),
+        Failure::kMapping);
+  });
+  if (mapped.ok() && add({whole, whole, static_cast<Address>(original)})) return block;
   release(whole, original);
   return nullptr;
 }

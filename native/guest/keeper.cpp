@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
+#include <string_view>
 
 #include "base/thread.hpp"
 #include "guest/guest.hpp"
@@ -17,6 +19,17 @@ namespace ebbtide::guest {
 namespace {
 
 constexpr int kMovers = 6;
+
+bool main_thread_has_ended() {
+  Descriptor file;
+  std::array<char, 64> text{};
+  if (file.open("/proc/self/stat", O_RDONLY) < 0 ||
+      file.call(SYS_read, text.data(), text.size() - 1) <= 0) {
+    return false;
+  }
+  const char* name_end = std::strrchr(text.data(), ')');
+  return name_end != nullptr && std::string_view(name_end).starts_with(") Z");
+}
 
 // A directory in /proc has a link for each thread, and two more.
 std::int64_t thread_count() {
@@ -104,7 +117,7 @@ void Keeper::run() {
     guest_.residency.row().heartbeat = now;
     if (now > expected_until_) guest_.residency.row().expected_bytes = 0;
     // After pthread_exit() in main, the process ends with its last thread: that must not be ours.
-    if (!measure() && thread_count() == 2 + movers_) std::exit(0);
+    if (!measure() && main_thread_has_ended() && thread_count() == 2 + movers_) std::exit(0);
     if (now - reaped_at > 250 * sys::kMillisecond) {
       reaped_at = now;
       guest_.residency.reap();

@@ -124,7 +124,10 @@ void Ledger::clear_row(RowIndex index) {
   Row& row = rows_[index];
   if (!row.taken) return;
   ++row.generation;
-  shares_.for_each_held(index, [&](Share share) { release_share(index, share); });
+  shares_.for_each_held(index, [&](Share share) {
+    if (!has_copy(share)) mark_staying(share);  // it may have died while writing it out
+    release_share(index, share);
+  });
   slots_.for_each_held(index, [&](Slot slot) { release_slot(index, slot); });
   for (Tally* tally : {&row.frame_bytes, &row.fixed_bytes, &row.other_bytes, &row.expected_bytes,
                        &row.live_bytes, &row.promised_bytes, &row.wanted_bytes, &row.wanted_until,

@@ -70,9 +70,14 @@ Status Residency::empty(Page& page) {
   return {};
 }
 
-void Residency::adopt_mapping(Range range) {
+Status Residency::empty_at_once(Range range) {
+  while (std::ranges::any_of(table_.under(range), &Page::busy)) changed_.wait(lock_);
+  for (Page& page : table_.under(range)) EBBTIDE_TRY(empty(page));
+  return {};
+}
+
+void Residency::lend_file(Range range) {
   foresight_.trace(EventKind::kMapFile, range);
-  const Locked locked(lock_);
   for (Page& page : table_.under(range)) {
     const Range part = range.overlap(table_.range(page));
     page.home = {Home::Kind::kFile, 0, 0, static_cast<std::uint32_t>(part.size), part.start};

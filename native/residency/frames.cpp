@@ -5,7 +5,6 @@ namespace ebbtide {
 
 // For a busy page. May release the lock.
 Status Residency::obtain_frame(Frame& frame) {
-  constexpr int kAttempts = 3;
   int failures = 0;
   Status failure;
   ++seeking_;
@@ -22,10 +21,14 @@ Status Residency::obtain_frame(Frame& frame) {
       return {};
     }
     wake_mover();
-    const bool frames_in_motion = busy_pages_ > seeking_;
-    if (bool progress = false; pieces_should_yield() && shed_pieces(progress).ok() && progress) {
-      continue;
+    if (bool progress = false; pieces_should_yield()) {
+      if (const Status shed = shed_pieces(progress); !shed.ok()) {
+        failure = shed;
+        ++failures;
+      }
+      if (progress) continue;
     }
+    const bool frames_in_motion = busy_pages_ > seeking_;
     Page* victim = saving_ < seeking_ ? choose_victim(!frames_in_motion) : nullptr;
     if (victim != nullptr) {
       if (const Status evicted = evict(*victim); !evicted.ok()) {

@@ -1,6 +1,7 @@
 // The pieces of split pages, and the order in which they came into memory.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 
@@ -34,8 +35,8 @@ class PieceTable {
            unused_.grow(kMostSplits) && arrivals_.grow(kPlaces);
   }
 
-  std::optional<Split> claim(PageIndex page) {
-    if (unused_count_ == 0 && splits_ever_ == kMostSplits) return std::nullopt;
+  std::optional<Split> claim(PageIndex page, std::size_t most) {
+    if (splits_ever_ - unused_count_ >= std::min(most, kMostSplits)) return std::nullopt;
     const Split split = unused_count_ != 0 ? unused_[--unused_count_] : splits_ever_++;
     pages_[split] = page;
     return split;

@@ -111,8 +111,15 @@ class Residency {
   Status zero(Range range);
   // Forgets the contents and gives up the frames, homes and wires.
   Status discard(Range range);
-  // The kernel has just mapped a file over the discarded range, read-only.
-  void adopt_mapping(Range range);
+  // `map()` has the kernel map a file over the discarded range, read-only, and returns a Status.
+  template <class Map>
+  Status adopt_mapping(Range range, Map map) {
+    const Locked locked(lock_);
+    EBBTIDE_TRY(empty_at_once(range));  // a neighbour's overrun may have brought a page in again
+    EBBTIDE_TRY(map());
+    lend_file(range);
+    return {};
+  }
   // The range's home is the caller's memory, from now until it is discarded.
   Status adopt(Range range, std::byte* home);
   // Any range. Copies dirty pages to their callers' memory.
@@ -150,6 +157,7 @@ class Residency {
  private:
   class Busy;
   class Stall;
+  static constexpr int kAttempts = 3;  // at making room, before a failure is reported
 
   // residency.cpp
   PageUse use(const Page& page) const { return occupancy_.use(table_.index(page)); }
@@ -201,6 +209,7 @@ class Residency {
   void split_if_glanced(Page& page);
   Status fault_on_piece(Page& page, Address address, std::optional<Access> access, Faulter& thread,
                         bool& served);
+  bool is_disk_tight() const;
   Range range_of(const Page& page, std::size_t piece) const;
   std::uint8_t run_before(Page& page, std::size_t index);
   Status load_piece(Page& page, std::uint32_t index, Access access);
@@ -242,6 +251,8 @@ class Residency {
 
   // contents.cpp
   Status empty(Page& page);
+  Status empty_at_once(Range range);
+  void lend_file(Range range);
 
   // upkeep.cpp
   void wake_mover();

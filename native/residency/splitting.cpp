@@ -11,6 +11,8 @@ namespace {
 
 // The kernel's records of one mapping, and of the hole beside it.
 constexpr std::size_t kPieceOverhead = 768;
+// Each costs a page table and its records, which cannot be shed.
+constexpr std::size_t kSplitsPerFrame = 16;
 constexpr int kThrashing = 96;
 // About as many pieces as can be read in the time of a whole page.
 constexpr int kLongRun = 16;
@@ -31,10 +33,11 @@ void Residency::note_pace(Page& page, Address address, bool hurried) {
 // releases the lock, and may take its frame.
 void Residency::split_if_glanced(Page& page) {
   if (config_.most_pieces == 0 || !page.glanced || hurried_reads_ < kThrashing || forking_ ||
-      page.home.kind != Home::Kind::kDisk || !account_.ledger().slot_is_private(page.home.place)) {
+      is_disk_tight() || page.home.kind != Home::Kind::kDisk ||
+      !account_.ledger().slot_is_private(page.home.place)) {
     return;
   }
-  const std::optional<Split> split = pieces_.claim(table_.index(page));
+  const std::optional<Split> split = pieces_.claim(table_.index(page), kSplitsPerFrame * frames());
   if (!split) return;
   {
     const Busy busy(*this, page);
@@ -56,7 +59,7 @@ Status Residency::fault_on_piece(Page& page, Address address, std::optional<Acce
                                  Faulter& thread, bool& served) {
   const auto index =
       static_cast<std::uint32_t>((address % table_.page_size()) / config_.piece_size);
-  while (true) {
+  for (int failures = 0;;) {
     const Stall stall(*this);
     while (page.busy || forking_) changed_.wait(lock_);
     if (page.state != State::kSplit) return {};
@@ -74,13 +77,23 @@ Status Residency::fault_on_piece(Page& page, Address address, std::optional<Acce
       return {};
     }
     piece.run = run_before(page, index);
-    if (piece.run >= kLongRun) return join(page);
+    if (piece.run >= kLongRun || is_disk_tight()) return join(page);
     if (resident_pieces_ < piece_capacity(credits_)) {
       last_read_at_.store(address, std::memory_order_relaxed);
       return load_piece(page, index, access.value_or(Access::kRead));
     }
-    EBBTIDE_TRY(make_room_for_piece());
+    if (const Status status = make_room_for_piece(); !status.ok() && ++failures == kAttempts) {
+      return status;
+    }
   }
+}
+
+// Pieces in memory keep their slots, so a job that needs memory and disk alike must do without.
+bool Residency::is_disk_tight() const {
+  constexpr std::int64_t kSpareSlots = 32;
+  const JobTotals& totals = account_.ledger().totals();
+  return (totals.slots.claimed + kSpareSlots) * static_cast<std::int64_t>(table_.page_size()) >
+         totals.spill_capacity;
 }
 
 Range Residency::range_of(const Page& page, std::size_t piece) const {
@@ -180,7 +193,10 @@ Status Residency::join(Page& page) {
   const Busy busy(*this, page);
   const std::span<Piece> pieces = pieces_.of(page.split);
   for (std::uint32_t index = 0; index < pieces.size(); ++index) {
-    if (pieces[index].state == Piece::State::kDirty) EBBTIDE_TRY(evict_piece(page, index));
+    for (int failures = 0; pieces[index].state == Piece::State::kDirty;) {
+      const Status status = evict_piece(page, index);
+      if (!status.ok() && ++failures == kAttempts) return status;
+    }
   }
   EBBTIDE_TRY(drop_pieces(page));
   page.home.checksum = 0;
@@ -277,7 +293,8 @@ bool Residency::needs_room_for_pieces() {
 // Whether pieces, rather than whole pages, should be the next to give up memory.
 bool Residency::pieces_should_yield() const {
   constexpr std::size_t kLongWithout = 32;
-  return credits_ != 0 && (reads_since_piece_ > kLongWithout || credits_ > most_credits() + 1);
+  return credits_ != 0 &&
+         (reads_since_piece_ > kLongWithout || is_disk_tight() || credits_ > most_credits() + 1);
 }
 
 // One step towards returning a credit.

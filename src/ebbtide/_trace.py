@@ -53,8 +53,11 @@ class TraceWriter:
     def close(self, ending: Mapping[str, object]) -> None:
         self._flush()
         self._add_json(_END, ending)
-        if self._file is not None:
-            self._file.close()
+        try:
+            if self._file is not None:
+                self._file.close()
+        except OSError as error:  # NFS reports a full disk this late
+            self._give_up(error)
 
     def _flush(self) -> None:
         for process, batch in self._batches.items():
@@ -74,10 +77,11 @@ class TraceWriter:
             while self._file is not None and data:
                 data = data[self._file.write(data) :]
         except OSError as error:
-            self._file = None
-            self._console.warning(
-                f"cannot write {self._path}: {error.strerror}; the trace ends here"
-            )
+            self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        self._file = None
+        self._console.warning(f"cannot write {self._path}: {error.strerror}; the trace ends here")
 
 
 @dataclass(frozen=True)

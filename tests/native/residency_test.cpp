@@ -96,6 +96,16 @@ TEST_CASE("a column walk splits its pages, and a pin or a run joins them") {
   CHECK(pager.verdict() == "sound");
 }
 
+TEST_CASE("a column walk goes on in whole pages when the disk has no room for pieces") {
+  Pager pager(32, 0, 72);
+  Toucher toucher(pager);
+  const Range block = pager.pages(0, 96);
+  pager.engine.occupancy().occupy(block);
+  write_each_page(toucher, block);
+  for (int pass = 0; pass < 20; ++pass) CHECK(each_page_holds(toucher, block));
+  CHECK(pager.verdict() == "sound");
+}
+
 void offer_nonsense(Pager& pager, std::mt19937_64& random) {
   std::vector<std::uint32_t> first_uses(1 + random() % 5);
   std::vector<PlannedUse> uses(random() % 300);

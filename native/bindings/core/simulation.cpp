@@ -84,7 +84,7 @@ class Simulation {
       case EventKind::kDiscard: require(residency_.discard(range)); break;
       case EventKind::kMapFile:
         require(residency_.discard(range));
-        residency_.adopt_mapping(range);
+        require(residency_.adopt_mapping(range, [] { return Status{}; }));
         break;
       default: break;
     }
