@@ -131,7 +131,7 @@ def test_a_column_walk_reads_pieces_and_not_whole_pages():
     assert outcome.stats["spill_read_bytes"] < 6 * GIB
 
 
-def observe_for(seconds, *, stalled, block_bytes):
+def observe_for(seconds, *, stalled, block_bytes, bytes_per_fault=8192):
     detector, warnings = ThrashDetector(), []
     for tenth in range(10 * seconds):
         figures = dict.fromkeys(JobStats.__annotations__, 0) | {
@@ -140,6 +140,7 @@ def observe_for(seconds, *, stalled, block_bytes):
             "peak_live_bytes": 2 * GIB,
             "stall_seconds": stalled * tenth / 10,
             "spill_read_bytes": 30 * MIB * tenth,
+            "faults": 30 * MIB * tenth // bytes_per_fault,
         }
         warnings.append(detector.observe(tenth / 10, JobStats(**figures), block_bytes))
     return [warning for warning in warnings if warning]
@@ -151,3 +152,4 @@ def test_thrashing_is_reported_once_with_the_block_the_rate_and_a_budget():
     (warning,) = observe_for(60, stalled=0.97, block_bytes=0)
     assert "of 2496M" in warning  # enough for everything
     assert not observe_for(60, stalled=0.6, block_bytes=600 * MIB)
+    assert not observe_for(60, stalled=0.97, block_bytes=600 * MIB, bytes_per_fault=2 * MIB)

@@ -1,14 +1,16 @@
-"""Notices a job that does little but wait for the disk."""
+"""Notices a job that does little but wait for the disk, to get the same data over and over."""
 
 import collections
 from dataclasses import dataclass
 
 from ebbtide._geometry import headroom_for
 from ebbtide._job import JobStats
-from ebbtide._sizes import MIB, format_size
+from ebbtide._sizes import KIB, MIB, format_size
 
 _WINDOW_SECONDS = 4
 _MOST_STALLED = 0.9
+# Reads this small are pieces of split pages.
+_SMALL_READ = 128 * KIB
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class _Reading:
     stall_seconds: float
     read_bytes: int
     written_bytes: int
+    faults: int
 
 
 class ThrashDetector:
@@ -27,7 +30,11 @@ class ThrashDetector:
     def observe(self, seconds: float, stats: JobStats, block_bytes: int) -> str | None:
         """The warning, the first time that one is due. `block_bytes` is 0 if unknown."""
         last = _Reading(
-            seconds, stats.stall_seconds, stats.spill_read_bytes, stats.spill_written_bytes
+            seconds,
+            stats.stall_seconds,
+            stats.spill_read_bytes,
+            stats.spill_written_bytes,
+            stats.faults,
         )
         self._readings.append(last)
         if self._warned or seconds - self._readings[0].seconds < _WINDOW_SECONDS:
@@ -36,7 +43,9 @@ class ThrashDetector:
         span = seconds - first.seconds
         stalled = min((last.stall_seconds - first.stall_seconds) / span, 1)
         read = last.read_bytes - first.read_bytes
-        if stalled < _MOST_STALLED or read == 0:
+        is_scattered = 0 < read < _SMALL_READ * (last.faults - first.faults)
+        # One pass over the data on a slow disk is only slow.
+        if stalled < _MOST_STALLED or not (is_scattered or read > 3 * stats.peak_live_bytes):
             return None
         self._warned = True
         rate = int((read + last.written_bytes - first.written_bytes) / span)
@@ -45,7 +54,7 @@ class ThrashDetector:
             f"thrashing: the job spent {stalled:.0%} of the last {span:.0f} s waiting for {cause} "
             f"to come back from disk, at {format_size(rate)}/s; it goes on. A budget of "
             f"{_helpful_budget(stats, block_bytes) // MIB}M would help, as would a faster disk, "
-            "or going through the data in order"
+            "or working on one contiguous part of the data at a time"
         )
 
 
