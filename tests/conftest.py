@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,13 @@ pytest.register_assert_rewrite("support")
 # Threads that spin while they wait make a busy machine crawl.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+# Under nohup or in the background these come ignored, and every program under test would inherit it.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(
+            number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+        )
+
 
 @pytest.fixture(autouse=True)
 def _without_user_settings(monkeypatch):
@@ -14,4 +22,5 @@ def _without_user_settings(monkeypatch):
     for name in list(os.environ):
         if name.startswith("EBBTIDE_") and name != "EBBTIDE_SPILL_DIR":
             monkeypatch.delenv(name)
+    monkeypatch.delenv("JOBLIB_TEMP_FOLDER", raising=False)
     monkeypatch.delenv("ARROW_DEFAULT_MEMORY_POOL", raising=False)

@@ -188,11 +188,13 @@ def test_the_launcher_imports_nothing_heavy():
 def test_the_environment_gains_only_what_the_guest_needs():
     env = {"LANG": "C", "LC_ALL": "", "LD_PRELOAD": "libm.so.6"}
     stock = set(run(["env", "-0"], env=env).stdout.split("\0"))
-    ours = set(run_ebbtide("--", "env", "-0", env=env).succeeded().stdout.split("\0"))
+    outcome = run_ebbtide("--", "env", "-0", env=env).succeeded()
+    ours = set(outcome.stdout.split("\0"))
     assert {entry for entry in stock ^ ours if not entry.startswith("EBBTIDE_")} == {
         "LD_PRELOAD=libm.so.6",
         f"LD_PRELOAD={find_guest()}:libm.so.6",
         "ARROW_DEFAULT_MEMORY_POOL=system",
+        f"JOBLIB_TEMP_FOLDER={outcome.stats['spill_dir']}",
     }
 
 
