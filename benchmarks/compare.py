@@ -79,6 +79,10 @@ class Comparison:
     def cap(self, mib: int) -> list[str]:
         return [*self.arguments.cap, str(mib)]
 
+    def budgets(self, name: str) -> dict[int, float | None]:
+        everything = not self.arguments.goals_only
+        return {mib: goal for mib, goal in BUDGETS[name].items() if everything or goal}
+
     def script(self, name: str) -> str:
         return str(self.arguments.workloads / f"{name}.py")
 
@@ -104,7 +108,7 @@ class Comparison:
                 "ebbtide": ours,
             }
             if "capped" in parts:
-                for mib in BUDGETS[name]:
+                for mib in self.budgets(name):
                     variants[mib] = functools.partial(ours, cap=self.cap(mib))
             if "plenty" in parts:
                 for allocator in ALLOCATORS:
@@ -138,7 +142,7 @@ class Comparison:
         rate = max(disk.read_bytes_per_second, disk.write_bytes_per_second)
         times, traffic, curves = [], [], {}
         for name in self.arguments.only:
-            for mib, goal in BUDGETS[name].items():
+            for mib, goal in self.budgets(name).items():
                 learned = self.learned_traffic(name, mib)
                 floor = self.floor(name, learned, rate)
                 ratio = self.step(name, mib) / self.step(name, "stock")
@@ -250,6 +254,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--only", nargs="+", choices=BUDGETS, default=BUDGETS, help="workloads")
+    parser.add_argument("--goals-only", action="store_true", help="only budgets that have a goal")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--workloads", type=Path, default=HERE / "workloads", metavar="DIR")
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "slowdown.svg")

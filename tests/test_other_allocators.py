@@ -83,7 +83,7 @@ def test_a_killed_worker_breaks_the_budget_though_its_parent_succeeds():
     program = code("""
         import os
         if os.fork() == 0:
-            objects = [b'x' * size for size in [30_000] * 20_000]
+            objects = [b'x' * size for size in [400] * 1_500_000]
         print(os.wait()[1])
     """)
     outcome = run_ebbtide(*program, budget="128M", cap_mib=128).succeeded()

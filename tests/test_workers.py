@@ -11,7 +11,16 @@ import pytest
 from distributed import Client, LocalCluster
 from parity import CASES, assert_like_stock, assert_paged, run_within
 
-from support import CAPPED, EBBTIDE, PATIENCE_SECONDS, Outcome, read_stats, require, started
+from support import (
+    CAPPED,
+    EBBTIDE,
+    PATIENCE_SECONDS,
+    Outcome,
+    read_stats,
+    require,
+    started,
+    wait_until,
+)
 
 BIN = Path(sys.executable).parent
 
@@ -77,6 +86,7 @@ def test_dask_workers_each_run_a_task_larger_than_their_budget(tmp_path):
         expected = [factor * count * (count - 1) // 2 for factor in (2, 3)]
         assert [total.result(PATIENCE_SECONDS) for total in totals] == expected
         del totals
+        wait_until(lambda: not any(client.has_what().values()))  # or the last worker cannot retire
         client.retire_workers(list(client.nthreads()))
         for launcher, path in zip(launchers, stats_paths, strict=True):
             log, _ = launcher.communicate(timeout=PATIENCE_SECONDS)

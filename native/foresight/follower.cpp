@@ -72,7 +72,8 @@ bool Follower::match(Address page) {
       return true;
     }
     // Searching the whole tick is dear, so it gets rarer the longer it fails.
-    if (++misses_in_a_row_ < 4 || (!std::has_single_bit(misses_in_a_row_))) return false;
+    ++misses_in_a_row_;
+    if (misses_in_a_row_ < 4 || !std::has_single_bit(misses_in_a_row_)) return false;
     found = find(page, reach, tick_end_);
     if (!found) found = find(page, tick_start_, tail_);
     if (!found) return false;

@@ -11,7 +11,8 @@ class Error(Exception):
     __module__ = "ebbtide"
 
 
-class OutOfMemory(Error, MemoryError):
+# In this order, or it cannot be unpickled once Dask has loaded tblib.
+class OutOfMemory(MemoryError, Error):
     """A request cannot be met. No buffer has lost its contents."""
 
     __module__ = "ebbtide"
