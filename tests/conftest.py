@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("support")
 # Threads that spin while they wait make a busy machine crawl.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
-# Under nohup or in the background these come ignored, and every program under test would inherit it.
+# Under nohup or in the background these come ignored, and programs under test would inherit that.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(
