@@ -38,7 +38,7 @@ from ebbtide._spill_dir import choose_spill_dir
 from ebbtide._trace import Sample, Trace
 
 CANNOT_CAP = 77
-PARTS = ("capped", "plenty", "patterns", "pairs")
+PARTS = ("headline", "capped", "plenty", "patterns", "pairs")
 
 # For each workload, its budgets in MiB, with the highest acceptable ratio to stock.
 BUDGETS: dict[str, dict[int, float | None]] = {
@@ -47,6 +47,7 @@ BUDGETS: dict[str, dict[int, float | None]] = {
     "learn": {320: None, 640: 1.4, 1280: None},
     "ragged": {},
 }
+HEADLINE_BUDGETS = {"finetune": 1150, "arrays": 480, "learn": 640}
 SLOW_DISK = ("arrays", 480)
 SLOW_DISK_RATE = 250e6
 MOST_OVER_BELADY = 1.15
@@ -79,10 +80,6 @@ class Comparison:
     def cap(self, mib: int) -> list[str]:
         return [*self.arguments.cap, str(mib)]
 
-    def budgets(self, name: str) -> dict[int, float | None]:
-        everything = not self.arguments.goals_only
-        return {mib: goal for mib, goal in BUDGETS[name].items() if everything or goal}
-
     def script(self, name: str) -> str:
         return str(self.arguments.workloads / f"{name}.py")
 
@@ -108,7 +105,7 @@ class Comparison:
                 "ebbtide": ours,
             }
             if "capped" in parts:
-                for mib in self.budgets(name):
+                for mib in BUDGETS[name]:
                     variants[mib] = functools.partial(ours, cap=self.cap(mib))
             if "plenty" in parts:
                 for allocator in ALLOCATORS:
@@ -137,12 +134,33 @@ class Comparison:
             simulator.ours(mib * MIB).total_bytes / max(*moved.values(), 1) - 1,
         )
 
+    def headline(self) -> None:
+        """The main rows of `capped` alone, in a fraction of its time."""
+        rows = []
+        for name, mib in HEADLINE_BUDGETS.items():
+            if name in self.arguments.only:
+                program = [self.script(name)]
+                self.runs[name] = self.runs.get(name, {}) | self.rounds(
+                    name,
+                    {
+                        "stock": functools.partial(run, [sys.executable, *program]),
+                        mib: functools.partial(run_ebbtide, program, cap=self.cap(mib)),
+                    },
+                )
+                runs = self.runs[name][mib]
+                row = self.time_row(name, f"{mib} MiB", runs, None, BUDGETS[name][mib])
+                rows.append(row | {"Stock's peak": f"{self.peak_mib(name):,} MiB"})
+        print_table("Under a kernel limit", rows)
+
+    def peak_mib(self, name: str) -> int:
+        return self.runs[name]["stock"][0].peak_bytes // MIB
+
     def capped(self) -> None:
         disk = measure_disk(self.spill_dir)
         rate = max(disk.read_bytes_per_second, disk.write_bytes_per_second)
         times, traffic, curves = [], [], {}
         for name in self.arguments.only:
-            for mib, goal in self.budgets(name).items():
+            for mib, goal in BUDGETS[name].items():
                 learned = self.learned_traffic(name, mib)
                 floor = self.floor(name, learned, rate)
                 ratio = self.step(name, mib) / self.step(name, "stock")
@@ -157,14 +175,14 @@ class Comparison:
                     times.append(self.time_row(name, f"{mib} MiB, 250 MB/s", runs, floor, None))
         print_table(f"Under a kernel limit, on a disk of {rate / 1e9:.1f} GB/s", times)
         print_table("Disk traffic per step, once learned", traffic)
-        peaks = {name: self.runs[name]["stock"][0].peak_bytes // MIB for name in curves}
+        peaks = {name: self.peak_mib(name) for name in curves}
         draw(curves, peaks, self.arguments.plot)
 
     def floor(self, name: str, learned: Learned, rate: float) -> float:
         return max(self.step(name, "ebbtide"), learned.belady / rate) / self.step(name, "stock")
 
     def time_row(
-        self, name: str, budget: str, runs: list[Run], floor: float, goal: float | None
+        self, name: str, budget: str, runs: list[Run], floor: float | None, goal: float | None
     ) -> dict[str, str]:
         paged = [each.step_seconds for each in runs]
         ratio = median(paged) / self.step(name, "stock")
@@ -174,7 +192,7 @@ class Comparison:
             "Stock, s/step": spread([each.step_seconds for each in self.runs[name]["stock"]]),
             "ebbtide, s/step": spread(paged),
             "Ratio": f"{ratio:.2f}x",
-            "Floor": f"{floor:.2f}x",
+            **({} if floor is None else {"Floor": f"{floor:.2f}x"}),
             "Goal": verdict(ratio, goal),
         }
 
@@ -252,9 +270,8 @@ def _preloading(allocator: str) -> dict[str, str]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[1:])
     parser.add_argument("--only", nargs="+", choices=BUDGETS, default=BUDGETS, help="workloads")
-    parser.add_argument("--goals-only", action="store_true", help="only budgets that have a goal")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--workloads", type=Path, default=HERE / "workloads", metavar="DIR")
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "slowdown.svg")
@@ -271,9 +288,9 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = parse_arguments()
     parts = [part for part in PARTS if part in arguments.parts]
-    if not any(BUDGETS[name] for name in arguments.only) and "capped" in parts:
-        parts.remove("capped")
-    if {"capped", "patterns"} & {*parts} and subprocess.run(
+    if not any(BUDGETS[name] for name in arguments.only):
+        parts = [part for part in parts if part not in ("headline", "capped")]
+    if {"headline", "capped", "patterns"} & {*parts} and subprocess.run(
         [*arguments.cap, "64", "true"]
     ).returncode:
         print("a kernel limit is needed: run as root, or pass --cap", file=sys.stderr)

@@ -18,7 +18,7 @@
 namespace ebbtide::guest {
 namespace {
 
-constexpr int kMovers = 6;
+constexpr int kMovers = 4;
 
 bool main_thread_has_ended() {
   Descriptor file;

@@ -72,7 +72,7 @@ struct Page {
   bool busy;   // one thread works on it with the lock released; all others wait
   bool dirty;  // its frame differs from its home
   bool hot;
-  bool glanced;                // last touched in a hurry
+  std::uint8_t glances;        // how many touches in a row were in a hurry
   std::uint8_t tick, returns;  // when it was last opened, and how often in that tick
   bool noticed;                // a thread has counted its touch, and is bringing it in
   bool frozen;                 // its frame is `share`, and is read-only

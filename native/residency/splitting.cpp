@@ -13,6 +13,8 @@ namespace {
 constexpr std::size_t kPieceOverhead = 768;
 // Each costs a page table and its records, which cannot be shed.
 constexpr std::size_t kSplitsPerFrame = 16;
+// One quick pass, as over a few columns of a table, is cheaper in whole pages.
+constexpr int kGlances = 2;
 constexpr int kThrashing = 96;
 // About as many pieces as can be read in the time of a whole page.
 constexpr int kLongRun = 16;
@@ -20,7 +22,7 @@ constexpr int kLongRun = 16;
 }  // namespace
 
 void Residency::note_pace(Page& page, Address address, bool hurried) {
-  page.glanced = hurried;
+  page.glances = hurried ? std::min(page.glances + 1, kGlances) : 0;
   const bool was_read = page.has_frame() ? page.queue == Queue::kFetched
                                          : page.home.needs_transfer() && has_contents(page);
   if (!was_read) return;
@@ -32,8 +34,8 @@ void Residency::note_pace(Page& page, Address address, bool hurried) {
 // For a page that is parked, clean and neither busy nor pinned. If it is worth splitting, this
 // releases the lock, and may take its frame.
 void Residency::split_if_glanced(Page& page) {
-  if (config_.most_pieces == 0 || !page.glanced || hurried_reads_ < kThrashing || forking_ ||
-      is_disk_tight() || page.home.kind != Home::Kind::kDisk ||
+  if (config_.most_pieces == 0 || page.glances < kGlances || hurried_reads_ < kThrashing ||
+      forking_ || is_disk_tight() || page.home.kind != Home::Kind::kDisk ||
       !account_.ledger().slot_is_private(page.home.place)) {
     return;
   }
@@ -105,7 +107,7 @@ std::uint8_t Residency::run_before(Page& page, std::size_t index) {
   // A run through whole pages goes on into this one.
   const PageIndex before = table_.index(page) + (index == 0 ? -1 : 1);
   if ((index == 0 || index == pieces.size() - 1) && policy_.was_just_touched(before) &&
-      table_[before].has_frame() && reads_since_piece_ != 0 && !table_[before].glanced) {
+      table_[before].has_frame() && reads_since_piece_ != 0 && table_[before].glances == 0) {
     return kLongRun;
   }
   for (const int step : {-1, 1, -2, 2}) {
@@ -223,7 +225,7 @@ Status Residency::drop_pieces(Page& page) {
   }
   pieces_.release(page.split);
   set_state(page, State::kAbsent);
-  page.glanced = false;
+  page.glances = 0;
   while (credits_ != 0 && resident_pieces_ <= piece_capacity(credits_ - 1)) return_credit();
   return {};
 }

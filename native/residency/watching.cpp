@@ -78,7 +78,7 @@ bool Residency::give_up_a_guess(std::size_t patience) {
 // In the order of their deadlines. Each page read early takes a frame from the rest, so only as
 // many are under way as keep the disk busy.
 void Residency::read_ahead_by_plan() {
-  const std::size_t depth = std::clamp<std::size_t>(frames() / 20, 2, 16);
+  const std::size_t depth = std::clamp<std::size_t>(frames() / 12, 2, 16);
   const std::size_t horizon = 8 * depth;
   if (pages_read_ahead() >= depth && !give_up_a_guess(horizon + depth)) return;
   foresight_.follower().look_ahead(horizon, [&](Address address, bool is_freed) {
