@@ -30,7 +30,6 @@ struct Guest {
   void start_foresight();  // with signals blocked
 };
 
-inline constexpr std::size_t kFloorFrames = 8;
 inline constexpr const char* kJobVariable = "EBBTIDE_JOB";
 
 // Written once, when the process joins the job.

@@ -17,6 +17,9 @@
 
 namespace ebbtide {
 
+// The floor of a process that faults: one instruction can need four pages.
+inline constexpr std::size_t kFloorFrames = 8;
+
 struct ResidencyConfig {
   // Whether the program touches pages without pinning them. Then pages are hidden to see their
   // touches, and written behind so that a fault finds a frame ready.

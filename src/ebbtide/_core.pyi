@@ -1,7 +1,9 @@
 JOURNAL_BYTES: int
 MOST_PLANNED_TICKS: int
 MOST_PLANNED_USES: int
+FLOOR_FRAMES: int
 
+def smallest_ticking(page_size: int, /) -> int: ...
 def budget_of(path: bytes, inode: int, /) -> int:
     """0 if that ledger is gone."""
 

@@ -1,6 +1,7 @@
 """What a process records of its memory, as native/foresight/journal.hpp lays it out."""
 
 import struct
+import time
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
@@ -35,6 +36,11 @@ class Event(NamedTuple):
 
     def pack(self) -> bytes:
         return EVENT.pack(self.address, self.size, self.microseconds << 8 | self.kind, self.site)
+
+
+def microseconds_now() -> int:
+    """The clock that events and samples share."""
+    return time.monotonic_ns() // 1000
 
 
 def unpack(events: bytes) -> Iterator[Event]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from ebbtide import _core, _geometry
+from ebbtide._events import microseconds_now
 from ebbtide._limits import CgroupLimit
 from ebbtide._procfs import PROC
 from ebbtide._sizes import KIB
@@ -130,7 +131,7 @@ class Job:
         """The job's state, for a trace."""
         ledger = self._ledger
         return {
-            "microseconds": time.monotonic_ns() // 1000,
+            "microseconds": microseconds_now(),
             "job_bytes": self._bytes,
             "resident_bytes": ledger.resident_bytes,
             "unpageable_bytes": self._unpageable,

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 
 from ebbtide import _core
-from ebbtide._events import EVENT, Event, Kind, kinds_of, unpack
+from ebbtide._events import EVENT, Event, Kind, kinds_of, microseconds_now, unpack
 from ebbtide._job import Job
 from ebbtide._planner import Planner
 from ebbtide._trace import TraceWriter
@@ -71,7 +71,7 @@ class Journals:
             if self._trace is not None:
                 self._copy_to_trace(self._trace, reader, events)
                 if not was_held and not events:
-                    _end_process(self._trace, reader, time.monotonic_ns() // 1000)
+                    _end_process(self._trace, reader, microseconds_now())
             reader.plan(events)
         if self._trace is not None:
             if (now := time.monotonic()) >= self._next_sample:

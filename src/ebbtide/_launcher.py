@@ -20,6 +20,7 @@ from ebbtide._child import (
     reserve_standard_descriptors,
 )
 from ebbtide._console import EXIT_USAGE, Console, UsageError
+from ebbtide._events import microseconds_now
 from ebbtide._job import Job
 from ebbtide._journals import Journals
 from ebbtide._limits import CgroupLimit, detect_limits
@@ -38,6 +39,8 @@ EXIT_NOT_FOUND = 127
 
 # A process that waits on a dead disk does not die even of SIGKILL.
 _KILL_PATIENCE_SECONDS = 10
+# Signals are relayed even if the other duties take all the time.
+_SHORTEST_ATTENDANCE_SECONDS = 0.005
 
 
 def main() -> None:
@@ -130,7 +133,7 @@ def _open_trace(
         "budget_bytes": settings.budget,
         "page_size": job.page_size,
         "spill_dir": settings.spill_dir,
-        "microseconds": time.monotonic_ns() // 1000,
+        "microseconds": microseconds_now(),
         "unix_seconds": int(time.time()),
     }
     try:
@@ -159,13 +162,15 @@ def _supervise(
     line: StatusLine,
     bystanders: Set[int],
 ) -> int:
+    next_survey = 0.0
     while not job.stopped:
         if child.status is not None:
             return child.status
-        pause = job.survey()
-        monitor.observe()
-        line.update(job.stats())
-        child.attend(min(pause, journals.attend()), before_suspending=line.hide)
+        if time.monotonic() >= next_survey:
+            next_survey = job.survey() + time.monotonic()
+            line.update(monitor.observe())
+        pause = min(journals.attend(), next_survey - time.monotonic())
+        child.attend(max(pause, _SHORTEST_ATTENDANCE_SECONDS), before_suspending=line.hide)
     line.hide()
     Console(quiet=False).notice(f"stopped: {job.stop_reason}")
     _end_tree(job, child, bystanders)

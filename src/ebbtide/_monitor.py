@@ -49,8 +49,8 @@ class Monitor:
             "exit_status": self._exit_status,
         }
 
-    def observe(self) -> None:
-        """To be called after each survey."""
+    def observe(self) -> JobStats:
+        """To be called after each survey. Returns what it saw."""
         self._refresh()
         self._suspects.observe(self._stats.job_bytes - self._stats.resident_bytes)
         self._check_room()
@@ -62,6 +62,7 @@ class Monitor:
         # A parent may wait for ever on a killed worker, so this cannot be left to the end.
         if time.monotonic() - self._oom_checked > _OOM_CHECK_SECONDS:
             self._check_oom_kills()
+        return self._stats
 
     def conclude(self, status: int) -> None:
         """`status` is the job's exit status, or minus the signal that ended it."""

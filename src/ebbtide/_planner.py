@@ -14,7 +14,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Protocol
 
-from ebbtide._core import MOST_PLANNED_TICKS, MOST_PLANNED_USES
+from ebbtide._core import MOST_PLANNED_TICKS, MOST_PLANNED_USES, smallest_ticking
 from ebbtide._events import EVENT, Kind, kinds_of
 from ebbtide._period import Rhythm
 
@@ -43,7 +43,7 @@ class Planner:
     """For one process. It remembers about `most_uses` touches."""
 
     def __init__(self, page_size: int, most_uses: int = MOST_PLANNED_USES) -> None:
-        self._smallest_ticking = page_size // 8
+        self._smallest_ticking = smallest_ticking(page_size)
         self._most_uses = min(most_uses, MOST_PLANNED_USES)
         self._restart(0)
 

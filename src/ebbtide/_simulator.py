@@ -13,7 +13,6 @@ from ebbtide._planner import Planner
 from ebbtide._sizes import TIB
 from ebbtide._trace import Batch, Trace, TraceError
 
-_FLOOR_FRAMES = 8
 _MOST_PAGES = 1 << 22
 _MOST_PAGES_PER_EVENT = 4096  # on average
 # About as many events as pass between two of the launcher's looks at a journal.
@@ -63,7 +62,7 @@ class _Process:
         return References(self.events, self.page_size)
 
     def run_engine(self, frames_at: Callable[[int], int], during: range) -> Traffic:
-        engine = _core.Simulation(self.start, self.size, self.page_size, _FLOOR_FRAMES)
+        engine = _core.Simulation(self.start, self.size, self.page_size, _core.FLOOR_FRAMES)
         planner = Planner(self.page_size)
         traffic = Traffic()
         next_advice = 0
@@ -140,7 +139,7 @@ class Simulator:
         demands = sorted(demand for lifetime, demand in rivals if now in lifetime)
         for served, demand in enumerate(demands):
             pool -= min(demand, pool // (len(demands) - served + 1))
-        return min(max(pool // self._page_size, _FLOOR_FRAMES), _MOST_PAGES)
+        return min(max(pool // self._page_size, _core.FLOOR_FRAMES), _MOST_PAGES)
 
 
 def _lifetime(events: bytes) -> range:

@@ -2,6 +2,7 @@
 #include "bindings/core/journal.hpp"
 
 #include "bindings/core/bindings.hpp"
+#include "foresight/foresight.hpp"
 
 namespace nb = nanobind;
 
@@ -11,6 +12,7 @@ void bind_journal(nb::module_& module) {
   module.attr("JOURNAL_BYTES") = Journal::file_bytes();
   module.attr("MOST_PLANNED_TICKS") = Journal::kMostTicks;
   module.attr("MOST_PLANNED_USES") = Journal::kMostUses;
+  module.def("smallest_ticking", &Foresight::smallest_ticking);
   nb::class_<Journal> journal(module, "Journal");
   journal
       .def("__init__",

@@ -23,13 +23,13 @@ class Simulation {
     set_frames(frames);
     // The host cache stands in for the disk. Its addresses are never touched either.
     require(residency_.open(
-        {.serves_faults = true, .floor = kFloor, .host_cache = {space.end(), space.size}}));
+        {.serves_faults = true, .floor = kFloorFrames, .host_cache = {space.end(), space.size}}));
     require(residency_.start_foresight(nullptr, false));
   }
 
   void set_frames(std::size_t frames) {
     ledger_.totals().unseen_bytes =
-        kNoLimit - static_cast<std::int64_t>(std::max(frames, kFloor) * backend_.page_size());
+        kNoLimit - static_cast<std::int64_t>(frames * backend_.page_size());
   }
   void run(std::span<const Event> events) {
     for (const Event& event : events) {
@@ -47,7 +47,6 @@ class Simulation {
 
  private:
   static constexpr std::int64_t kNoLimit = std::int64_t{1} << 60;
-  static constexpr std::size_t kFloor = 8;
 
   void apply(EventKind kind, Range range) {
     Occupancy& occupancy = residency_.occupancy();
@@ -99,6 +98,7 @@ class Simulation {
 }  // namespace
 
 void bind_simulation(nb::module_& module) {
+  module.attr("FLOOR_FRAMES") = kFloorFrames;
   nb::class_<Simulation> simulation(module, "Simulation");
   simulation
       .def(
