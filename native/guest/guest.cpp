@@ -85,7 +85,7 @@ Status open(Guest& self, const Reference& job) {
   if (!self.is_attended.grow(1)) return {Failure::kMapping, ENOMEM};
   self.is_attended[0] = true;
   sys::call(SYS_madvise, self.is_attended.data(), 1, MADV_WIPEONFORK);
-  constexpr std::size_t kTortureFrames = 256;
+  constexpr std::size_t kTortureFrames = 1024;
   EBBTIDE_TRY(self.residency.open({.serves_faults = true,
                                    .floor = kFloorFrames,
                                    .ceiling = self.settings().torture ? kTortureFrames : SIZE_MAX,

@@ -34,6 +34,7 @@ Heap::Heap(Guest& guest)
 
 void* Heap::allocate(std::size_t size, std::size_t alignment, Kind kind) {
   if (size > arena().size || (kind == Kind::kPromised && !admit(size))) return nullptr;
+  if (guest_.settings().torture) EngineCall()->offload_all();
   Request request{};
   request.size = size;
   request.alignment = alignment;

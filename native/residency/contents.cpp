@@ -129,6 +129,19 @@ Status Residency::offload(Range range) {
   return {};
 }
 
+void Residency::offload_all() {
+  const Locked locked(lock_);
+  for (const Queue queue :
+       {Queue::kOpen, Queue::kHot, Queue::kProbation, Queue::kChosen, Queue::kFetched}) {
+    for (std::size_t left = table_.size(queue); left != 0; --left) {
+      wait_at_fork();
+      Page* page = table_.oldest(queue);
+      if (page == nullptr || !evict(*page).ok()) break;
+    }
+  }
+  while (const std::optional<Frame> frame = take_ready_frame()) keep_idle(*frame);
+}
+
 std::size_t Residency::resident_bytes(Range range) {
   const Locked locked(lock_);
   std::size_t bytes = 0;

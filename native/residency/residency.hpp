@@ -129,6 +129,8 @@ class Residency {
   Status write_back(Range range);
   // Any range. Evicts the pages that are not pinned, and waits for that.
   Status offload(Range range);
+  // The same for every page with a frame of its own. A page that cannot be saved stays.
+  void offload_all();
   // Any range. How much of it can be used without a transfer.
   std::size_t resident_bytes(Range range);
   // Whether the page at this address is still the kernel's mapping of a file.
