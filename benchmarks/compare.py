@@ -67,7 +67,6 @@ class Learned:
 
     measured: float
     belady: float
-    predicted_error: float  # of the simulator, over the whole run
 
 
 class Comparison:
@@ -87,9 +86,11 @@ class Comparison:
         self, name: str, variants: Mapping[Variant, Callable[[], Run]]
     ) -> dict[Variant, list[Run]]:
         runs: dict[Variant, list[Run]] = {variant: [] for variant in variants}
+        order = list(variants)
         for _ in range(self.arguments.rounds):
-            for variant, start in variants.items():
-                runs[variant].append(done := start())
+            order.reverse()  # so that a drift in the machine's speed favours none
+            for variant in order:
+                runs[variant].append(done := variants[variant]())
                 print(f"{name}, {variant}: {done.steps or round(done.seconds, 1)}", file=sys.stderr)
         if len({each.digest for series in runs.values() for each in series}) != 1:
             raise RunFailed(f"the digests of {name} differ")
@@ -107,6 +108,9 @@ class Comparison:
             if "capped" in parts:
                 for mib in BUDGETS[name]:
                     variants[mib] = functools.partial(ours, cap=self.cap(mib))
+                if BUDGETS[name]:
+                    tracing = [f"--trace={self.scratch / name}.trace"]
+                    variants["traced"] = functools.partial(ours, flags=tracing)
             if "plenty" in parts:
                 for allocator in ALLOCATORS:
                     variants[allocator] = functools.partial(
@@ -116,6 +120,9 @@ class Comparison:
 
     def step(self, name: str, variant: Variant) -> float:
         return median(each.step_seconds for each in self.runs[name][variant])
+
+    def ratio(self, name: str, variant: Variant, other: Variant) -> float:
+        return self.step(name, variant) / self.step(name, other)
 
     def learned_traffic(self, name: str, mib: int) -> Learned:
         path = self.scratch / "run.trace"
@@ -127,11 +134,9 @@ class Comparison:
             for fields in (each.fields for each in trace.records() if isinstance(each, Sample))
         }
         first, last = (min(moved, key=lambda at: abs(at - end)) for end in (during[0], during[-1]))
-        simulator = Simulator(trace)
         return Learned(
             (moved[last] - moved[first]) / 2,
-            simulator.belady(mib * MIB, range(first, last)).total_bytes / 2,
-            simulator.ours(mib * MIB).total_bytes / max(*moved.values(), 1) - 1,
+            Simulator(trace).belady(mib * MIB, range(first, last)).total_bytes / 2,
         )
 
     def headline(self) -> None:
@@ -163,7 +168,7 @@ class Comparison:
             for mib, goal in BUDGETS[name].items():
                 learned = self.learned_traffic(name, mib)
                 floor = self.floor(name, learned, rate)
-                ratio = self.step(name, mib) / self.step(name, "stock")
+                ratio = self.ratio(name, mib, "stock")
                 curves.setdefault(name, []).append(Point(mib, ratio, floor))
                 times.append(self.time_row(name, f"{mib} MiB", self.runs[name][mib], floor, goal))
                 traffic.append(_traffic_row(name, mib, learned, goal is not None))
@@ -177,6 +182,23 @@ class Comparison:
         print_table("Disk traffic per step, once learned", traffic)
         peaks = {name: self.peak_mib(name) for name in curves}
         draw(curves, peaks, self.arguments.plot)
+        print_table("Tracing, with plenty of memory", [*map(self.tracing_row, curves)])
+
+    def tracing_row(self, name: str) -> dict[str, str]:
+        """What the trace cost, and how well it predicts the traffic of the runs under a limit."""
+        simulator, errors = Simulator(Trace(self.scratch / f"{name}.trace")), []
+        for mib in BUDGETS[name]:
+            moved = median(
+                each.stats["spill_read_bytes"] + each.stats["spill_written_bytes"]
+                for each in self.runs[name][mib]
+            )
+            errors.append(f"{simulator.ours(mib * MIB).total_bytes / moved - 1:+.0%} at {mib} MiB")
+        return {
+            "Workload": f"{name}.py",
+            "Traced, s/step": spread([each.step_seconds for each in self.runs[name]["traced"]]),
+            "Over untraced": f"{self.ratio(name, 'traced', 'ebbtide'):.2f}x",
+            "Predicted traffic over measured": ", ".join(errors),
+        }
 
     def floor(self, name: str, learned: Learned, rate: float) -> float:
         return max(self.step(name, "ebbtide"), learned.belady / rate) / self.step(name, "stock")
@@ -254,7 +276,6 @@ def _traffic_row(name: str, mib: int, learned: Learned, has_goal: bool) -> dict[
         "Belady": f"{learned.belady / GIB:.2f} GiB",
         "Ratio": f"{ratio:.2f}x",
         "Goal": verdict(ratio, MOST_OVER_BELADY if has_goal else None),
-        "Simulator's error": f"{learned.predicted_error:+.0%}",
     }
 
 

@@ -1,5 +1,7 @@
 """Churns many blocks and many addresses, and prints for each round what must not grow.
 
+The planner's history is bounded, and takes the first 15 rounds to fill.
+
 python benchmarks/soak.py
 """
 
@@ -14,7 +16,7 @@ import time
 from pathlib import Path
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-ROUNDS = 10
+ROUNDS = 26
 LIVE_BLOCKS = 30_000
 WRITTEN_ONE_IN = 200
 SWEPT_PER_ROUND, SWEEP_BLOCK, PAGE = 20 * GIB, 64 * MIB, 2 * MIB

@@ -22,6 +22,12 @@ PoolConfig config_for(Address low, Address high, std::size_t page) {
   return config;
 }
 
+// Arrays of round sizes that lie back to back would share their cache sets, element for element.
+std::size_t with_colour(std::size_t size) {
+  constexpr std::size_t kCacheWay = 4 * kKiB, kColour = 21 * kMinAlignment;
+  return size % kCacheWay == 0 ? size + kColour : size;
+}
+
 std::int64_t signed_size(std::size_t size) { return static_cast<std::int64_t>(size); }
 
 }  // namespace
@@ -35,8 +41,9 @@ Heap::Heap(Guest& guest)
 void* Heap::allocate(std::size_t size, std::size_t alignment, Kind kind) {
   if (size > arena().size || (kind == Kind::kPromised && !admit(size))) return nullptr;
   if (guest_.settings().torture) EngineCall()->offload_all();
+  const bool is_small = is_small_block(size, guest_.page_size());
   Request request{};
-  request.size = size;
+  request.size = is_small || alignment > kMinAlignment ? size : with_colour(size);
   request.alignment = alignment;
   request.tag = static_cast<std::uint32_t>(kind);
   std::optional<Block> block;
@@ -45,7 +52,7 @@ void* Heap::allocate(std::size_t size, std::size_t alignment, Kind kind) {
   const std::uint32_t site = foresight.is_tracing() ? prepare_to_trace() : 0;
   {
     const Locked locked(lock_);
-    block = (is_small_block(size, guest_.page_size()) ? small_ : large_).allocate(request);
+    block = (is_small ? small_ : large_).allocate(request);
     if (!block) return nullptr;
     add(block->range, kind);
     foresight.allocated(block->range, site);

@@ -18,7 +18,7 @@
 namespace ebbtide::guest {
 namespace {
 
-constexpr int kMovers = 4;
+constexpr int kMovers = 8;  // some are at checksums while the rest keep the disk busy
 
 bool main_thread_has_ended() {
   Descriptor file;

@@ -1,9 +1,11 @@
 #include "residency/policy.hpp"
 
+#include <cstdlib>
+
 namespace ebbtide {
 namespace {
 
-constexpr int kLongestStreak = 16;
+constexpr int kLongestStreak = 120;
 // Other streams' touches may come between two of one stream.
 constexpr std::uint32_t kStreakGap = 24;
 
@@ -47,9 +49,12 @@ void Policy::extend_streak(Page& page) {
   page.streak = static_cast<std::int8_t>(streak);
 }
 
+// A wrong guess at a run's end wastes little of a long run, and the disk does better with a queue.
 int Policy::read_ahead(const Page& page, std::size_t frames) const {
-  const int deepest = static_cast<int>(std::clamp<std::size_t>(frames / 16, 1, 8));
-  return std::clamp(2 * page.streak, -deepest, deepest);
+  const std::size_t length = std::abs(page.streak);
+  const std::size_t usual = std::min(2 * length, std::clamp<std::size_t>(frames / 16, 1, 8));
+  const auto depth = static_cast<int>(std::max(usual, std::min(length / 6, frames / 10)));
+  return page.streak < 0 ? -depth : depth;
 }
 
 Page* Policy::next_to_close() {

@@ -66,7 +66,7 @@ bool Residency::move_something() {
 bool Residency::needs_cleaning() const {
   if (table_.size(Queue::kLeaving) != 0) return true;
   const std::size_t reserve =
-      config_.serves_faults ? std::clamp<std::size_t>(frames() / 12, 1, 16) : 0;
+      config_.serves_faults ? std::clamp<std::size_t>(frames() / 12, 1, 8) : 0;
   const std::size_t needed =
       reserve + seeking_ + std::min<std::size_t>(table_.size(Queue::kWanted), 16);
   const std::size_t coming = spare_frames() + table_.size(Queue::kReady) + saving_;

@@ -94,7 +94,7 @@ void Residency::read_ahead_of(const Page& page) {
   const int step = depth < 0 ? -1 : 1;
   PageIndex index = table_.index(page);
   for (int ahead = 0; ahead != depth; ahead += step) {
-    if (step > 0 && ahead != 0 && occupancy_.use(index).ends_block) return;
+    if (step > 0 && occupancy_.use(index).ends_block) return;
     index += step;
     if (index >= occupancy_.pages_ever()) return;
     if (!is_worth_reading(table_[index])) continue;
