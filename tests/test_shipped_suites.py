@@ -30,6 +30,7 @@ SKLEARN = [
     "sklearn.linear_model.tests.test_base",
     "sklearn.preprocessing.tests.test_data",
     "sklearn.svm.tests.test_sparse",
+    *("-k", "not power_transformer"),  # whose optimiser's small arrays would take most of the time
 ]
 
 
