@@ -109,6 +109,14 @@ def test_a_cyclic_scan_keeps_most_of_its_resident_part_without_a_plan(tmp_path):
     assert 10 * 100 <= traffic.read_bytes // PAGE <= 10 * 200  # first-in first-out reads all 400
 
 
+def test_reading_ahead_stops_at_the_end_of_a_block(tmp_path):
+    program = Program()
+    block, _neighbour = program.compute(150), program.compute(150)
+    program.free(program.compute(1000))
+    program.read(block)
+    assert program.simulator(tmp_path).ours(budget_of(200)).read_bytes == 150 * PAGE
+
+
 @pytest.mark.parametrize("batches", [[24] * 6, [24, 22, 26, 23, 25, 24]], ids=["even", "ragged"])
 def test_training_comes_close_to_belady_once_learned(tmp_path, batches):
     program = Program()

@@ -11,7 +11,7 @@ from ebbtide import _core, _geometry
 from ebbtide._events import microseconds_now
 from ebbtide._limits import CgroupLimit
 from ebbtide._procfs import PROC
-from ebbtide._sizes import KIB
+from ebbtide._sizes import KIB, MIB
 from ebbtide._survey import ProcessTree
 
 _SMALLEST_MANAGED = 64 * KIB
@@ -22,6 +22,7 @@ _SPARE_SHARES = 4096
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 _PAUSE_PER_SURVEY_SECOND = 15
+_HEADROOM_USED_PER_SECOND = 1280 * MIB
 _DISK_CHECK_SECONDS = 0.5
 _STEADYING_SECONDS = 1
 _FEW_PROCESSES = 2  # the program and the launcher's witness
@@ -124,6 +125,10 @@ class Job:
     def paging_block_bytes(self) -> int:
         return self._ledger.paging_block_bytes
 
+    @property
+    def has_spilled(self) -> bool:
+        return self._ledger.slots_ever != 0
+
     def is_held(self, row: int) -> bool:
         return self._ledger.is_taken(row)
 
@@ -153,6 +158,8 @@ class Job:
         self._tree.refresh()
         self._measure()
         pause = (time.thread_time() - started) * _PAUSE_PER_SURVEY_SECOND
+        # Each survey takes a core from the job, so they come no sooner than the headroom asks.
+        pause = max(pause, self._headroom / _HEADROOM_USED_PER_SECOND)
         if 2 * self._bytes < self._budget:
             pause *= 4
         return min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)

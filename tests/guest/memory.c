@@ -59,6 +59,19 @@ CASE(impossible_requests_are_refused) {
   CHECK(errno == EDOM);
 }
 
+CASE(round_blocks_take_different_cache_sets) {
+  char *first = memset(malloc(4 * MIB), 1, 4 * MIB), *second = malloc(4 * MIB);
+  CHECK(!is_paged() || (uintptr_t)(second - first) % (4 * KIB) != 0);
+  CHECK(is_all(page_out(first, 4 * MIB), 4 * MIB, 1));
+}
+
+CASE(torture_evicts_at_every_allocation) {
+  char* kept = fill(block(MIB), MIB);
+  void* volatile small = malloc(2 * KIB);
+  CHECK(small != NULL && (!is_paged() || resident_bytes(kept, MIB) == 0));
+  CHECK(has_pattern(kept, MIB, 0));
+}
+
 CASE(a_growing_block_becomes_paged) {
   size_t size = 100;
   char* start = fill(malloc(size), size);

@@ -163,6 +163,8 @@ TEST_CASE("threads lose no update, whatever is freed, pinned, zeroed, split or p
       } else if (choice == 3) {
         wrong += !pager.engine.rebalance(false).ok();
         if (thread == 0) offer_nonsense(pager, random);
+      } else if (choice == 4 && step % 8 == 0) {
+        pager.engine.offload_all();
       } else if (choice < 80 || !model.contains(address)) {
         wrong += !toucher.write(address, model[address] = random()).ok();
       } else {
