@@ -140,6 +140,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1 or not set(options.parts) <= parts.keys():
         parser.error(f"give one round or more, and parts among {', '.join(parts)}")
+    time.sleep(1)  # OpenBLAS's threads spin for a while after NumPy's import
     for name in options.parts or parts:
         parts[name](options)
         print()
