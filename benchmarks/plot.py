@@ -31,6 +31,6 @@ def draw(curves: Mapping[str, Sequence[Point]], peaks_mib: Mapping[str, int], pa
         panel.spines[["top", "right"]].set_visible(False)
     panels[0][0].set_ylim(bottom=0)
     panels[0][0].set_ylabel("time per step, over stock's")
-    panels[0][0].legend(frameon=False, loc="lower left")
+    panels[0][0].legend(frameon=False, loc="upper right")
     figure.tight_layout()
     figure.savefig(path, metadata={"Date": None})
