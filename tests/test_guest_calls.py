@@ -30,9 +30,7 @@ def test_zeros_cost_neither_memory_nor_disk():
     assert outcome.succeeded().stats["spill_written_bytes"] == 0
 
 
-@pytest.mark.parametrize(
-    ("torture", "stride", "rounds"), [(False, 2 * MIB, 4), (True, MIB // 4, 400)]
-)
+@pytest.mark.parametrize(("torture", "stride", "rounds"), [(False, 2 * MIB, 4), (True, MIB, 400)])
 def test_many_threads_lose_no_update_and_finish(torture, stride, rounds):
     outcome = run_paged(
         program("threads"), "many_threads", f"{stride}", f"{rounds}", torture=torture
