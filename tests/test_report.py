@@ -72,7 +72,8 @@ def test_a_real_jobs_memory_is_traced_to_its_lines(real):
     trace, stats = real
     report = json.loads(ebbtide("report", trace, "--json", "--budget", "160M").succeeded().stdout)
     first, second = report["holders"][:2]
-    assert (first["frame"]["line"], first["size_bytes"], first["blocks"]) == (4, 192 * MIB, 12)
+    coloured = 12 * (16 * MIB + 1344)
+    assert (first["frame"]["line"], first["size_bytes"], first["blocks"]) == (4, coloured, 12)
     assert first["frame"]["file"].endswith("job.py")
     assert first["through"]["function"] == "ones"
     assert (second["frame"]["line"], second["through"]) == (7, None)
