@@ -29,9 +29,9 @@ def digest(tensors):
     return contents.hexdigest()
 
 
-def crowd(mib=512):
+def crowd():
     """Tensors that leave no room for any others."""
-    return [torch.full((8 * MIB,), float(value), device="cuda") for value in range(mib // 32)]
+    return [torch.full((8 * MIB,), float(value), device="cuda") for value in range(16)]
 
 
 def train(model, loss_of, optimizer=torch.optim.AdamW, **options):

@@ -1,5 +1,6 @@
 """The real frameworks on a real NVIDIA GPU: each program prints what it prints without ebbtide."""
 
+import functools
 import sys
 
 import pytest
@@ -16,6 +17,7 @@ def _needs_a_gpu():
     require(sys.executable, "-c", "import torch; torch.cuda.init()")
 
 
+@functools.cache
 def output_of(name, way):
     return run_stock(PROGRAMS, name, way).succeeded().stdout
 
