@@ -106,12 +106,11 @@ void Device::close() {
 
 // Without movers everything still works, on the callers' threads.
 void Device::start_movers() {
-  constexpr std::size_t kMovers = 8;  // some are at checksums while the rest keep the disk busy
   const auto body = [](void* residency) -> void* {
     static_cast<Residency*>(residency)->run_mover();
     return nullptr;
   };
-  while (movers_.size() < kMovers && !closed_) {
+  while (std::ssize(movers_) < Residency::kMovers && !closed_) {
     const std::optional<pthread_t> mover = start_thread(body, residency_.get());
     if (!mover) return;
     movers_.push_back(*mover);

@@ -18,8 +18,6 @@
 namespace ebbtide::guest {
 namespace {
 
-constexpr int kMovers = 8;  // some are at checksums while the rest keep the disk busy
-
 bool main_thread_has_ended() {
   Descriptor file;
   std::array<char, 64> text{};
@@ -177,7 +175,7 @@ void Keeper::start_movers() {
     guest().residency.run_mover();
     return nullptr;
   };
-  while (movers_ < kMovers && start_thread(body, nullptr)) ++movers_;
+  while (movers_ < Residency::kMovers && start_thread(body, nullptr)) ++movers_;
 }
 
 // Early enough that the planner knows the blocks when paging begins.

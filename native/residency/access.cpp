@@ -10,7 +10,7 @@ Status Residency::fault(Address address, std::optional<Access> access, Faulter& 
   if (!served) return {};
   ++account_.ledger().totals().faults;
   Page& page = table_.at(address);
-  const bool is_timed = config_.times_faults && watching_;
+  const bool is_timed = config_.times_faults && is_watching();
   if (is_timed && page.state != State::kAttached) thread.pace.begin_fault(sys::thread_time());
   Status status;
   if (page.state == State::kSplit) status = fault_on_piece(page, address, access, thread, served);

@@ -29,7 +29,8 @@ void Policy::touch(Page& page, bool has_contents, std::size_t frames, bool hurri
 }
 
 bool Policy::deserves_to_stay(const Page& page, std::size_t frames) {
-  if (table_.size(Queue::kHot) + frames / 4 + 6 < frames) return true;
+  const std::size_t kept = table_.size(Queue::kHot) + table_.size(Queue::kOpen);
+  if (kept + frames / 4 + 6 < frames) return true;
   const Page* idlest = table_.oldest(Queue::kHot);
   return idlest == nullptr || age(page) < age(*idlest);
 }

@@ -145,7 +145,7 @@ void Residency::collect_deaths() {
       if (use(page).dead() && park(page).ok() && use(page).dead()) static_cast<void>(empty(page));
     } else if (page.has_frame() && (use(page).dead() || is_garbage(page))) {
       // Its next owner's first touch must be seen.
-      if (watching_ && config_.serves_faults) static_cast<void>(hide(page));
+      if (is_watching() && config_.serves_faults) static_cast<void>(hide(page));
       soil(page);
       file(page, Queue::kDead);
     }

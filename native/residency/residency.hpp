@@ -138,6 +138,7 @@ class Residency {
 
   // Keeping within the budget (upkeep.cpp).
 
+  static constexpr int kMovers = 8;  // some are at checksums while the rest keep the disk busy
   // A mover's body: reads ahead, writes behind and sheds frames until stop_movers().
   void run_mover();
   void stop_movers();
@@ -198,6 +199,7 @@ class Residency {
   Status copy_on_write(Page& page);
 
   // watching.cpp
+  bool is_watching() const { return is_pressed_ || foresight_.is_tracing(); }
   void start_watching();
   void stop_watching_if_calm();
   void notice(Page& page, Address address, Access access, bool hurried);
@@ -302,7 +304,7 @@ class Residency {
   sys::Nanoseconds movers_rest_until_ = 0;
   std::atomic<bool> needs_movers_{false};
   sys::Nanoseconds last_pressure_ = 0;
-  bool watching_ = false;
+  bool is_pressed_ = false;  // it has lately needed a victim
   bool has_evicted_ = false;
   bool forking_ = false;
   bool stopping_ = false;

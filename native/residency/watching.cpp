@@ -15,20 +15,19 @@ Status Residency::start_foresight(const char* path, bool tracing) {
   Journal& journal = foresight_.journal();
   EBBTIDE_TRY(path == nullptr ? journal.open_private() : journal.open(path, account_.index()));
   foresight_.start(tracing);
-  if (tracing) start_watching();
-  foresight_.want_plans(watching_);
+  foresight_.want_plans(is_pressed_);
   return {};
 }
 
 void Residency::start_watching() {
   last_pressure_ = sys::now();
-  if (!std::exchange(watching_, true)) foresight_.want_plans(true);
+  if (!std::exchange(is_pressed_, true)) foresight_.want_plans(true);
 }
 
 void Residency::stop_watching_if_calm() {
   constexpr sys::Nanoseconds kCalm = 30 * sys::kSecond;
-  if (!watching_ || foresight_.is_tracing() || sys::now() - last_pressure_ < kCalm) return;
-  watching_ = false;
+  if (!is_pressed_ || sys::now() - last_pressure_ < kCalm) return;
+  is_pressed_ = false;
   foresight_.want_plans(false);
   foresight_.follower().follow({});
 }
@@ -38,7 +37,7 @@ void Residency::notice(Page& page, Address address, Access access, bool hurried)
   ++touches_;
   const bool is_in_use = page.busy || (page.has_frame() ? !is_garbage(page) : has_contents(page));
   policy_.touch(page, is_in_use, loose_frames(), hurried);
-  if (!watching_) return;
+  if (!is_watching()) return;
   note_pace(page, address, hurried);
   const EventKind kind = access == Access::kWrite ? EventKind::kWrite : EventKind::kRead;
   const bool foreseen = foresight_.touched(kind, address, is_in_use);

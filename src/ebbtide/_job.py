@@ -125,10 +125,6 @@ class Job:
     def paging_block_bytes(self) -> int:
         return self._ledger.paging_block_bytes
 
-    @property
-    def has_spilled(self) -> bool:
-        return self._ledger.slots_ever != 0
-
     def is_held(self, row: int) -> bool:
         return self._ledger.is_taken(row)
 

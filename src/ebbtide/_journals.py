@@ -33,7 +33,7 @@ class _Reader:
         self._backlog_bytes = 0
         self._resting_until = 0.0
 
-    def plan(self, events: bytes, has_spilled: bool) -> None:
+    def plan(self, events: bytes) -> None:
         if events:
             self._backlog.append(events)
             self._backlog_bytes += len(events)
@@ -45,8 +45,7 @@ class _Reader:
         while self._backlog:
             self._planner.read(self._backlog.popleft())
         self._backlog_bytes = 0
-        # A traced process asks for plans from its start.
-        if has_spilled and time.monotonic() >= self._resting_until:
+        if time.monotonic() >= self._resting_until:
             started = time.thread_time()
             self._planner.advise(self.journal)
             rest = (time.thread_time() - started) * _REST_PER_PLANNING_SECOND
@@ -73,7 +72,7 @@ class Journals:
                 self._copy_to_trace(self._trace, reader, events)
                 if not was_held and not events:
                     _end_process(self._trace, reader, microseconds_now())
-            reader.plan(events, self._job.has_spilled)
+            reader.plan(events)
         if self._trace is not None:
             if (now := time.monotonic()) >= self._next_sample:
                 self._trace.add_sample(self._job.sample())

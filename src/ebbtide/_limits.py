@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ebbtide._procfs import PROC, Mount, read_counters, read_mounts, read_text
+from ebbtide._procfs import PROC, Mount, read_counter, read_counters, read_mounts, read_text
 from ebbtide._sizes import KIB
 
 # Version 1 does not tell unreclaimable kernel memory from caches, so none of it is counted.
@@ -32,16 +32,16 @@ class CgroupLimit:
 
     def unreclaimable_bytes(self) -> int:
         """What counts against the limit and cannot be dropped, for every process in the cgroup."""
-        counters = read_counters(self.directory / "memory.stat")
-        return sum(counters.get(name, 0) for name in _UNRECLAIMABLE[self.version])
+        counters = read_counters(self.directory / "memory.stat", *_UNRECLAIMABLE[self.version])
+        return sum(counters.values())
 
     def oom_kills(self) -> int:
         """How many processes the kernel has killed for memory, in this cgroup and below it."""
         if self.version == 2:
-            return read_counters(self.directory / "memory.events").get("oom_kill", 0)
+            return read_counter(self.directory / "memory.events", "oom_kill") or 0
         # Version 1 counts a kill only in the victim's own group.
         return sum(
-            read_counters(Path(group, "memory.oom_control")).get("oom_kill", 0)
+            read_counter(Path(group, "memory.oom_control"), "oom_kill") or 0
             for group, _, _ in os.walk(self.directory)
         )
 
@@ -54,7 +54,7 @@ class MemoryLimits:
 
 
 def detect_limits(proc: Path = PROC) -> MemoryLimits:
-    meminfo = read_counters(proc / "meminfo")
+    meminfo = read_counters(proc / "meminfo", "MemTotal", "MemFree", "MemAvailable")
     installed = meminfo["MemTotal"] * KIB
     # Inside a container, meminfo may report the container's own limit as the total.
     binding = [found for found in _cgroup_limits(proc) if found.limit <= installed]
@@ -117,6 +117,6 @@ def _limits_in(group: Path, version: int, *names: str) -> Iterator[CgroupLimit]:
 
 
 def _hidden_ancestors_limit(outermost: Path) -> Iterator[CgroupLimit]:
-    limit = read_counters(outermost / "memory.stat").get("hierarchical_memory_limit")
+    limit = read_counter(outermost / "memory.stat", "hierarchical_memory_limit")
     if limit is not None:
         yield CgroupLimit(limit, outermost, 1)

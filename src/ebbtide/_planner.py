@@ -84,11 +84,14 @@ class Planner:
         self._forget_oldest()
 
     def skip(self, events: bytes) -> None:
-        """Only keeps time, and forgets the past. For events in which every allocation ticks."""
+        """Only keeps time, and forgets the past."""
         kinds = kinds_of(events)
         count = kinds.rfind(Kind.TICKS)
         ticks = self._ticks if count < 0 else EVENT.unpack_from(events, count * EVENT.size)[1]
-        self._restart(ticks + kinds.count(Kind.ALLOCATE, count + 1))
+        place = count
+        while (place := kinds.find(Kind.ALLOCATE, place + 1)) >= 0:
+            ticks += EVENT.unpack_from(events, place * EVENT.size)[1] >= self._smallest_ticking
+        self._restart(ticks)
 
     def advise(self, engine: Engine) -> None:
         """Offers a new plan if there is news: another period, or a good part of one more."""

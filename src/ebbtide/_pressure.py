@@ -27,7 +27,7 @@ def available_bytes() -> int:
 
 
 def _available(cgroup: CgroupLimit | None) -> int:
-    meminfo = read_counters(PROC / "meminfo")
+    meminfo = read_counters(PROC / "meminfo", "MemFree", "MemAvailable")
     available = meminfo.get("MemAvailable", meminfo["MemFree"]) * KIB
     if cgroup is not None:
         available = min(available, cgroup.limit - cgroup.unreclaimable_bytes())

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ebbtide._sizes import KIB
+
 PROC = Path("/proc")
 
 
@@ -18,18 +20,27 @@ class Mount:
     options: tuple[str, ...]
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path | str) -> str:
     """A kernel file's text. Empty if it is missing: processes and cgroups vanish at any time."""
+    # Surveys read these many times a second, and file objects would double what that costs.
     try:
-        return os.fsdecode(path.read_bytes())
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return os.fsdecode(b"".join(iter(lambda: os.read(file, 16 * KIB), b"")))
+        finally:
+            os.close(file)
     except OSError:
         return ""
 
 
-def read_counters(path: Path) -> dict[str, int]:
-    """The `name number` lines of a file such as meminfo or memory.stat."""
-    rows = (line.split() for line in read_text(path).splitlines())
-    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+def read_counters(path: Path | str, *names: str) -> dict[str, int]:
+    """Those of `names` that have a `name number` line, in a file such as meminfo or memory.stat."""
+    lines = re.findall(rf"\n({'|'.join(names)}):?[ \t]+(\d+)\b", "\n" + read_text(path))
+    return {name: int(number) for name, number in lines}
+
+
+def read_counter(path: Path, name: str) -> int | None:
+    return read_counters(path, name).get(name)
 
 
 def read_mounts(proc: Path = PROC) -> list[Mount]:

@@ -56,7 +56,7 @@ class ProcessTree:
         for pid, status in statuses.items():
             resident = status.get("RssAnon", 0) + status.get("RssShmem", 0)
             # Only a walk of the page tables tells shared pages apart, and it is far slower.
-            shares = read_counters(PROC / str(pid) / "smaps_rollup") if overlapping else {}
+            shares = _shares(pid) if overlapping else {}
             if "Pss_Anon" in shares:
                 resident = shares["Pss_Anon"] + shares["Pss_Shmem"]
             total += resident + status.get("VmPTE", 0)
@@ -64,7 +64,7 @@ class ProcessTree:
 
 
 def _describe(pid: int) -> _Process | None:
-    fields = read_text(PROC / str(pid) / "stat").rpartition(") ")[2].split()
+    fields = read_text(f"{PROC}/{pid}/stat").rpartition(") ")[2].split()
     if not fields:
         return None
     state, parent, flags, threads = fields[0], int(fields[1]), int(fields[6]), int(fields[17])
@@ -74,4 +74,8 @@ def _describe(pid: int) -> _Process | None:
 
 
 def _status(pid: int) -> dict[str, int]:
-    return read_counters(PROC / str(pid) / "status")
+    return read_counters(f"{PROC}/{pid}/status", "RssAnon", "RssShmem", "VmPTE")
+
+
+def _shares(pid: int) -> dict[str, int]:
+    return read_counters(f"{PROC}/{pid}/smaps_rollup", "Pss_Anon", "Pss_Shmem")

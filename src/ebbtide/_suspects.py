@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from ebbtide._procfs import PROC, read_counters, read_text
+from ebbtide._procfs import PROC, read_counter, read_text
 from ebbtide._sizes import KIB
 
 _LOOKS_PER_BUDGET = 32
@@ -52,7 +52,7 @@ class Suspects:
             lines = read_text(process / "maps").splitlines()
             paths = {line.split(maxsplit=5)[-1] for line in lines if ".so" in line}
             self._libraries |= {Path(path).name for path in paths}
-            shared = read_counters(process / "status").get("RssShmem", 0) * KIB
+            shared = (read_counter(process / "status", "RssShmem") or 0) * KIB
             self._shared_bytes = max(self._shared_bytes, shared)
 
     def _mapped(self, name: str) -> bool:

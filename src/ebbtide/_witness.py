@@ -55,6 +55,6 @@ def _stop(process: subprocess.Popen[bytes] | None) -> None:
 def _pending(process: subprocess.Popen[bytes] | None) -> set[int]:
     if process is None:
         return set()
-    match = re.search(r"^ShdPnd:\s*(\w+)", read_text(PROC / f"{process.pid}/status"), re.MULTILINE)
+    match = re.search(r"^ShdPnd:\s*(\w+)", read_text(f"{PROC}/{process.pid}/status"), re.MULTILINE)
     mask = int(match[1], 16) if match else 0
     return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}

@@ -38,7 +38,7 @@ def nodes() -> list[Node]:
     """The nodes that are online. A kernel without NUMA has node 0, which is the whole machine."""
     if online := _parse_list(read_text(_NODES / "online")):
         return [_read_node(number) for number in online]
-    memory = read_counters(PROC / "meminfo")
+    memory = read_counters(PROC / "meminfo", "MemTotal", "MemFree")
     whole = Node(
         id=0,
         cpus=tuple(range(os.cpu_count() or 1)),

@@ -11,7 +11,7 @@ from ebbtide._console import UsageError
 from ebbtide._doctor.finding import Finding
 from ebbtide._limits import MemoryLimits
 from ebbtide._preload import find_guest
-from ebbtide._procfs import PROC, read_counters, read_text
+from ebbtide._procfs import PROC, read_counter, read_text
 from ebbtide._sizes import format_size
 from ebbtide.numa import Node
 
@@ -54,7 +54,7 @@ def check_huge_pages(mode_file: Path = _HUGE_PAGE_MODE, proc: Path = PROC) -> Fi
     mode = re.search(r"\[(always|madvise)]", read_text(mode_file))
     if mode is None:
         remedy = f"as root on the host: echo madvise > {_HUGE_PAGE_MODE}"
-    elif read_counters(proc / "self/status").get("THP_enabled") == 0:
+    elif read_counter(proc / "self/status", "THP_enabled") == 0:
         remedy = "start the job from a shell or service that has not set PR_SET_THP_DISABLE"
     else:
         return Finding.ok("huge pages", f"on ({mode[1]})")

@@ -8,11 +8,11 @@ import runpy
 import threading
 import time
 
-from ebbtide._procfs import PROC, read_counters
+from ebbtide._procfs import PROC, read_counter
 
 
 def _launchers_parent() -> int | None:
-    return read_counters(PROC / str(os.getppid()) / "status").get("PPid")
+    return read_counter(PROC / str(os.getppid()) / "status", "PPid")
 
 
 def _end_with(server: int) -> None:
