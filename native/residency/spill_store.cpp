@@ -48,17 +48,19 @@ Status SpillStore::check_ownership() {
   return ours ? Status{} : Status{Failure::kLedger, EBADF};
 }
 
-// Writes that extend a file take turns, and fragment it.
+// Writes that extend a file take turns, and fragment it. It grows by whole chunks of the largest
+// size that ext4 aligns on the disk: a virtual disk took unaligned pages a fifth slower.
 Status SpillStore::allocate_through(Slot slot) {
-  constexpr std::int64_t kChunk = 64 * kMiB;
+  constexpr std::int64_t kChunk = 32 * kMiB;
   const JobSettings& settings = account_.ledger().settings();
   Tally& allocated = account_.ledger().totals().slots_allocated;
   const std::int64_t first = allocated;
   if (slot < first) return {};
   const std::int64_t needed = slot + std::int64_t{1};
+  const std::int64_t chunk = std::max<std::int64_t>(kChunk / settings.page_size, 1);
+  const std::int64_t chunk_end = (slot / chunk + 1) * chunk;
   long result = 0;
-  for (const std::int64_t end :
-       {std::min<std::int64_t>(needed + kChunk / settings.page_size, settings.slots), needed}) {
+  for (const std::int64_t end : {std::min<std::int64_t>(chunk_end, settings.slots), needed}) {
     result = file_.call(SYS_fallocate, 0, position(first), position(end - first));
     if (result == 0 || result == -EOPNOTSUPP || result == -EINTR) {
       raise_to(allocated, end);

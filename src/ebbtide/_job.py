@@ -151,8 +151,8 @@ class Job:
         started = time.thread_time()
         self._ledger.reap()
         self._check_disk()
-        self._tree.refresh()
-        self._measure()
+        if not self._measure():
+            self._measure()
         pause = (time.thread_time() - started) * _PAUSE_PER_SURVEY_SECOND
         # Each survey takes a core from the job, so they come no sooner than the headroom asks.
         pause = max(pause, self._headroom / _HEADROOM_USED_PER_SECOND)
@@ -188,7 +188,8 @@ class Job:
             most = self._slots * self.page_size
             self._ledger.set_spill_capacity(_geometry.spill_capacity(self._spill.fileno(), most))
 
-    def _measure(self) -> None:
+    def _measure(self) -> bool:
+        """False, with nothing reported, if the processes are no longer those last listed."""
         ledger = self._ledger
         pids = self._tree.pids()
         ledger.begin_survey()
@@ -203,7 +204,7 @@ class Job:
         resident = max(resident, ledger.resident_bytes)
         self._tree.refresh()
         if self._tree.pids() != pids:
-            return  # a fork or an exit has moved memory between the terms of the sum
+            return False  # a fork or an exit has moved memory between the terms of the sum
         ledger.end_survey(self._steadied(max(charged - counted, 0), len(pids)))
 
         # Processes are read one after another, so only what two surveys agree on is reported.
@@ -213,6 +214,7 @@ class Job:
         self._unpageable = min(self._latest_unpageable, unpageable)
         self._latest_unpageable = unpageable
         self._peak_unpageable = max(self._peak_unpageable, self._unpageable)
+        return True
 
     def _steadied(self, unseen: int, processes: int) -> int:
         """Frames in transit make each process's count err for a moment, and the errors add up."""
