@@ -4,6 +4,7 @@ python benchmarks/library.py [allocate] [offload] [numpy] [--quick] [--spill-dir
 """
 
 import argparse
+import collections
 import contextlib
 import mmap
 import os
@@ -21,6 +22,7 @@ import ebbtide
 
 MIB = 1 << 20
 PAGE = 2 * MIB
+PAIRS = 5000
 # The disk is taken at its best among these numbers of threads.
 DISK_THREADS = (1, 4, 8)
 
@@ -31,32 +33,45 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def allocation(options: argparse.Namespace) -> None:
-    print("allocate and free, ns a pair (median)")
-    print(f"{'live buffers':>14} {'1 KiB':>8} {'1 MiB':>8} {'mixed':>8} {'np.empty':>8}")
+def pair_timers(stack: contextlib.ExitStack, count: int) -> dict[str, timeit.Timer]:
+    """Each times PAIRS allocations and frees, on a device that has `count` live buffers."""
     chance = random.Random(0)
-    for count in (10**3, 10**4) if options.quick else (10**3, 10**4, 10**5, 10**6):
-        with ebbtide.Device(budget="64G", spill_limit=0) as device:
-            # Every other buffer is freed, which leaves as many holes as live buffers.
-            live = [device.allocate(chance.randrange(64, 8192)) for _ in range(2 * count)][::2]
-            mixed = [chance.randrange(64, 8192) for _ in range(5000)]
-            cases = [
-                ("device.allocate(size).free()", [1024] * len(mixed)),
-                ("device.allocate(size).free()", [MIB] * len(mixed)),
-                ("device.allocate(size).free()", mixed),
-                ("np.empty(size, np.uint8)", mixed),
-            ]
-            costs = []
-            for statement, sizes in cases:
-                names = {"device": device, "sizes": sizes, "np": np}
-                runs = timeit.repeat(
-                    f"for size in sizes: {statement}",
-                    globals=names,
-                    number=1,
-                    repeat=options.rounds * 5,
-                )
-                costs.append(statistics.median(runs) / len(sizes) * 1e9)
-            print(f"{len(live):>14,}", *(f"{cost:>8.0f}" for cost in costs))
+    device = stack.enter_context(ebbtide.Device(budget="64G", spill_limit=0))
+    # Every other buffer is freed, which leaves as many holes as live buffers.
+    live = [device.allocate(chance.randrange(64, 8192)) for _ in range(2 * count)][::2]
+    mixed = [chance.randrange(64, 8192) for _ in range(PAIRS)]
+    cases = {
+        "1 KiB": ("device.allocate(size).free()", [1024] * PAIRS),
+        "1 MiB": ("device.allocate(size).free()", [MIB] * PAIRS),
+        "mixed": ("device.allocate(size).free()", mixed),
+        "np.empty": ("np.empty(size, np.uint8)", mixed),
+    }
+    names = {"device": device, "live": live, "np": np}
+    return {
+        case: timeit.Timer(f"for size in sizes: {statement}", globals=names | {"sizes": sizes})
+        for case, (statement, sizes) in cases.items()
+    }
+
+
+def allocation(options: argparse.Namespace) -> None:
+    counts = (10**3, 10**4) if options.quick else (10**3, 10**4, 10**5, 10**6)
+    costs: dict[tuple[int, str], list[float]] = collections.defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        timers = {count: pair_timers(stack, count) for count in counts}
+        # In turns, and for long: a shared machine's speed can halve for seconds at a time.
+        for _ in range(options.rounds * (5 if options.quick else 100)):
+            for count in counts:
+                for case, timer in timers[count].items():
+                    costs[count, case].append(timer.timeit(1) / PAIRS * 1e9)
+
+    def summary(values: list[float]) -> str:
+        deciles = statistics.quantiles(values, n=10)
+        return f"{deciles[4]:.0f} ({deciles[0]:.0f} to {deciles[8]:.0f})"
+
+    print("allocate and free, ns a pair: the median, and the first and last deciles")
+    print(f"{'live buffers':>14}", *(f"{case:>19}" for case in timers[counts[0]]))
+    for count in counts:
+        print(f"{count:>14,}", *(f"{summary(costs[count, case]):>19}" for case in timers[count]))
 
 
 class RawDisk:

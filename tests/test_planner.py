@@ -8,6 +8,7 @@ from ebbtide._console import Console
 from ebbtide._events import Event, Kind
 from ebbtide._geometry import headroom_for
 from ebbtide._period import Rhythm
+from ebbtide._planner import Planner
 from ebbtide._simulator import Simulator, Traffic
 from ebbtide._trace import Trace, TraceWriter
 from support import MIB
@@ -164,6 +165,16 @@ def test_the_period_is_the_step_and_not_its_layer(seed):
     step = stretch(5) + stretch(rng.randrange(3, 30)) * rng.randrange(2, 24) + stretch(20)
     history = stretch(rng.randrange(50)) + 2 * step + step[: rng.randrange(len(step))]
     assert rhythm_of(history).period(0) == len(step)
+
+
+def test_skipped_events_keep_time_by_large_blocks_alone():
+    def allocations(*sizes):
+        return b"".join(Event(Kind.ALLOCATE, SPACE, size).pack() for size in sizes)
+
+    planner = Planner(PAGE)
+    planner.skip(allocations(PAGE) + Event(Kind.TICKS, 0, 40).pack() + allocations(PAGE, 4096))
+    planner.skip(allocations(PAGE // 8 - 1, PAGE // 8) + Event(Kind.FREE, SPACE, PAGE).pack())
+    assert planner._ticks == 42
 
 
 def test_equal_sizes_do_not_hide_the_period():

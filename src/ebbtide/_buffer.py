@@ -80,11 +80,11 @@ class Buffer(_device.Handle):
         """How much of it can be pinned without a transfer."""
         return self._resident_bytes()
 
-    def allocate(self, *, stream: Stream | None = None) -> None:
+    def allocate(self, stream: Stream | None = None) -> None:
         """Gives an empty or freed handle memory, on the given stream or else on its own."""
         self._allocate(number_of(self._stream if stream is None else stream, self._engine))
 
-    def free(self, *, stream: Stream | None = None) -> None:
+    def free(self, stream: Stream | None = None) -> None:
         """Gives the memory up, once its views, its pins and the work queued on `stream` are done.
 
         An adopted buffer is written back first. Borrowed memory is left alone.

@@ -46,6 +46,44 @@ TEST_CASE("a dead page is never written, even once its address is in use again")
   CHECK(pager.verdict() == "sound");
 }
 
+TEST_CASE("a chain of operators is not stopped at each result, and a scan is still seen") {
+  constexpr std::size_t kResult = 12, kResults = 15;
+  Pager pager(256);
+  pager.engine.watch();
+  pager.engine.occupancy().occupy(pager.pages(0, kResults * kResult));
+  const auto touches_in = [&](auto work) {
+    const std::uint64_t before = pager.engine.stats().touches;
+    work();
+    return pager.engine.stats().touches - before;
+  };
+  // A new toucher is never in a hurry, which would widen the window for another reason.
+  const auto write = [&](std::size_t result) {
+    Toucher toucher(pager);
+    write_each_page(toucher, pager.pages(result * kResult, kResult));
+  };
+  const auto scan = [&] {
+    for (std::size_t result = 0; result < kResults; ++result) write(result);
+  };
+  scan();
+  const std::uint64_t chained = touches_in([&] {
+    for (std::size_t result = 1; result < kResults; ++result) {
+      write(result - 1);
+      write(result);
+      write(result - 1);
+    }
+  });
+  CHECK(chained < (kResults + 2) * kResult);
+  CHECK(touches_in(scan) >= kResults * kResult - 4);  // favoured pages stay open
+}
+
+TEST_CASE("the spill file grows by chunks that a file system can align") {
+  Pager pager(16);
+  Toucher toucher(pager);
+  pager.engine.occupancy().occupy(pager.pages(0, 320));
+  write_each_page(toucher, pager.pages(0, 320));
+  CHECK(lseek(fileno(pager.spill), 0, SEEK_END) == 64 * kMiB);
+}
+
 TEST_CASE("zeros take no frame until written, and clean pages are written once") {
   Pager pager(16);
   Toucher toucher(pager);
