@@ -96,27 +96,27 @@ class Comparison:
             raise RunFailed(f"the digests of {name} differ")
         return runs
 
+    def variants(self, name: str) -> dict[Variant, Callable[[], Run]]:
+        """The ways to run a workload that the chosen parts need."""
+        program = [self.script(name)]
+        stock = functools.partial(run, [sys.executable, *program])
+        ours = functools.partial(run_ebbtide, program)
+        limited = {mib: functools.partial(ours, cap=self.cap(mib)) for mib in BUDGETS[name]}
+        traced = functools.partial(ours, flags=[f"--trace={self.scratch / name}.trace"])
+        needs: dict[Variant, Callable[[], Run]] = {}
+        if "headline" in self.arguments.parts and limited:
+            needs |= {"stock": stock, HEADLINE_BUDGETS[name]: limited[HEADLINE_BUDGETS[name]]}
+        if "capped" in self.arguments.parts and limited:
+            needs |= {"stock": stock, **limited, "ebbtide": ours, "traced": traced}
+        if "plenty" in self.arguments.parts:
+            others = {each: functools.partial(stock, _preloading(each)) for each in ALLOCATORS}
+            needs |= {"stock": stock, **others, "ebbtide": ours}
+        return needs
+
     def time_workloads(self) -> None:
-        parts = self.arguments.parts
         for name in self.arguments.only:
-            program = [self.script(name)]
-            ours = functools.partial(run_ebbtide, program)
-            variants: dict[Variant, Callable[[], Run]] = {
-                "stock": functools.partial(run, [sys.executable, *program]),
-                "ebbtide": ours,
-            }
-            if "capped" in parts:
-                for mib in BUDGETS[name]:
-                    variants[mib] = functools.partial(ours, cap=self.cap(mib))
-                if BUDGETS[name]:
-                    tracing = [f"--trace={self.scratch / name}.trace"]
-                    variants["traced"] = functools.partial(ours, flags=tracing)
-            if "plenty" in parts:
-                for allocator in ALLOCATORS:
-                    variants[allocator] = functools.partial(
-                        run, [sys.executable, *program], _preloading(allocator)
-                    )
-            self.runs[name] = self.rounds(name, variants)
+            if variants := self.variants(name):
+                self.runs[name] = self.rounds(name, variants)
 
     def step(self, name: str, variant: Variant) -> float:
         return median(each.step_seconds for each in self.runs[name][variant])
@@ -143,15 +143,7 @@ class Comparison:
         """The main rows of `capped` alone, in a fraction of its time."""
         rows = []
         for name, mib in HEADLINE_BUDGETS.items():
-            if name in self.arguments.only:
-                program = [self.script(name)]
-                self.runs[name] = self.runs.get(name, {}) | self.rounds(
-                    name,
-                    {
-                        "stock": functools.partial(run, [sys.executable, *program]),
-                        mib: functools.partial(run_ebbtide, program, cap=self.cap(mib)),
-                    },
-                )
+            if name in self.runs:
                 runs = self.runs[name][mib]
                 row = self.time_row(name, f"{mib} MiB", runs, None, BUDGETS[name][mib])
                 rows.append(row | {"Stock's peak": f"{self.peak_mib(name):,} MiB"})
@@ -319,8 +311,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         comparison = Comparison(arguments, Path(scratch))
         try:
-            if {"capped", "plenty"} & {*parts}:
-                comparison.time_workloads()
+            comparison.time_workloads()
             for part in parts:
                 getattr(comparison, part)()
         except RunFailed as failure:
