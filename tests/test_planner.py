@@ -91,6 +91,19 @@ def test_belady_on_an_example_worked_by_hand(tmp_path):
     assert program.simulator(tmp_path).belady(budget_of(8)) == Traffic(2 * PAGE, 4 * PAGE)
 
 
+@pytest.mark.parametrize(("zeroed", "traffic"), [(False, (2, 4)), (True, (0, 0))])
+def test_belady_counts_a_first_write_that_the_trace_missed(tmp_path, zeroed, traffic):
+    program = Program()
+    block = program.compute(10)
+    program.events = [event for event in program.events if event.kind != Kind.WRITE]
+    if zeroed:
+        program.emit(Kind.ZERO, block, 10 * PAGE)
+    program.read(block)
+    program.emit(Kind.WRITE, block + 9 * PAGE)  # a process that never writes is left out
+    read, written = traffic
+    assert program.simulator(tmp_path).belady(budget_of(8)) == Traffic(read * PAGE, written * PAGE)
+
+
 def test_a_program_that_fits_moves_nothing(tmp_path):
     program = Program()
     for _ in range(20):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from ebbtide._events import Kind, unpack
 
-_READ, _WRITE, _DEATH = range(3)
+_READ, _WRITE, _BIRTH, _DEATH = range(4)
 
 
 class References:
@@ -24,7 +24,12 @@ class References:
         self._next = array("Q", [never]) * never
         upcoming: dict[int, int] = {}
         for index in reversed(range(never)):
-            self._next[index] = upcoming.get(self._pages[index], never)
+            self._next[index] = following = upcoming.get(self._pages[index], never)
+            if self._what[index] == _BIRTH:
+                if following == never or self._what[following] != _READ:
+                    continue
+                # A page that was still open when it was allocated again has been written unseen.
+                self._what[index] = _WRITE
             upcoming[self._pages[index]] = index
 
     def transfers(self, frames_at: Callable[[int], int]) -> Iterator[tuple[int, bool]]:
@@ -39,6 +44,8 @@ class References:
         for page, what, now, upcoming in zip(
             self._pages, self._what, self._times, self._next, strict=True
         ):
+            if what == _BIRTH:
+                continue
             if what == _DEATH:
                 next_use.pop(page, None)
                 dirty.discard(page)
@@ -74,7 +81,8 @@ class References:
             elif kind in (Kind.WRITE, Kind.FIRST_WRITE):
                 yield address // self._page_size, _WRITE, now
             elif kind == Kind.ALLOCATE or (kind == Kind.RESIZE and address in sizes):
-                self._occupy(address, size, 1)
+                for page in self._occupy(address, size, 1):
+                    yield page, _BIRTH, now
                 dead = self._occupy(address, sizes.get(address, 0), -1)
                 sizes[address] = size
             elif kind == Kind.FREE:
@@ -85,15 +93,16 @@ class References:
                 yield page, _DEATH, now
 
     def _occupy(self, start: int, size: int, sign: int) -> list[int]:
-        """Returns the pages that this leaves dead."""
-        dead = []
+        """Returns the pages that this brings to life, or leaves dead."""
+        changed = []
         end = start + size
         while start < end:
             page = start // self._page_size
             stop = min(end, (page + 1) * self._page_size)
-            self._live_bytes[page] = self._live_bytes.get(page, 0) + sign * (stop - start)
-            if self._live_bytes[page] == 0:
-                del self._live_bytes[page]
-                dead.append(page)
+            before = self._live_bytes.pop(page, 0)
+            if after := before + sign * (stop - start):
+                self._live_bytes[page] = after
+            if not (before and after):
+                changed.append(page)
             start = stop
-        return dead
+        return changed
