@@ -38,7 +38,7 @@ from ebbtide._spill_dir import choose_spill_dir
 from ebbtide._trace import Sample, Trace
 
 CANNOT_CAP = 77
-PARTS = ("headline", "capped", "plenty", "patterns", "pairs")
+PARTS = ("headline", "capped", "plenty", "tracing", "patterns", "pairs")
 
 # For each workload, its budgets in MiB, with the highest acceptable ratio to stock.
 BUDGETS: dict[str, dict[int, float | None]] = {
@@ -52,6 +52,8 @@ SLOW_DISK = ("arrays", 480)
 SLOW_DISK_RATE = 250e6
 MOST_OVER_BELADY = 1.15
 PATTERN_BUDGET = 256
+# A cost of a few percent is lost in the noise of a workload's usual two to five steps.
+TRACED_STEPS = 7
 ALLOCATORS = {"tcmalloc": "tcmalloc_minimal", "mimalloc": "mimalloc", "jemalloc": "jemalloc"}
 TUNED_JEMALLOC = (
     "oversize_threshold:1,background_thread:true,metadata_thp:auto,"
@@ -102,12 +104,11 @@ class Comparison:
         stock = functools.partial(run, [sys.executable, *program])
         ours = functools.partial(run_ebbtide, program)
         limited = {mib: functools.partial(ours, cap=self.cap(mib)) for mib in BUDGETS[name]}
-        traced = functools.partial(ours, flags=[f"--trace={self.scratch / name}.trace"])
         needs: dict[Variant, Callable[[], Run]] = {}
         if "headline" in self.arguments.parts and limited:
             needs |= {"stock": stock, HEADLINE_BUDGETS[name]: limited[HEADLINE_BUDGETS[name]]}
         if "capped" in self.arguments.parts and limited:
-            needs |= {"stock": stock, **limited, "ebbtide": ours, "traced": traced}
+            needs |= {"stock": stock, **limited, "ebbtide": ours}
         if "plenty" in self.arguments.parts:
             others = {each: functools.partial(stock, _preloading(each)) for each in ALLOCATORS}
             needs |= {"stock": stock, **others, "ebbtide": ours}
@@ -174,23 +175,36 @@ class Comparison:
         print_table("Disk traffic per step, once learned", traffic)
         peaks = {name: self.peak_mib(name) for name in curves}
         draw(curves, peaks, self.arguments.plot)
-        print_table("Tracing, with plenty of memory", [*map(self.tracing_row, curves)])
+        print_table("Predictions from a trace with plenty of memory", [*map(self.predict, curves)])
 
-    def tracing_row(self, name: str) -> dict[str, str]:
-        """What the trace cost, and how well it predicts the traffic of the runs under a limit."""
-        simulator, errors = Simulator(Trace(self.scratch / f"{name}.trace")), []
+    def predict(self, name: str) -> dict[str, str]:
+        path = self.scratch / "run.trace"
+        run_ebbtide([self.script(name)], flags=[f"--trace={path}"])
+        simulator, errors = Simulator(Trace(path)), []
         for mib in BUDGETS[name]:
             moved = median(
                 each.stats["spill_read_bytes"] + each.stats["spill_written_bytes"]
                 for each in self.runs[name][mib]
             )
             errors.append(f"{simulator.ours(mib * MIB).total_bytes / moved - 1:+.0%} at {mib} MiB")
-        return {
-            "Workload": f"{name}.py",
-            "Traced, s/step": spread([each.step_seconds for each in self.runs[name]["traced"]]),
-            "Over untraced": f"{self.ratio(name, 'traced', 'ebbtide'):.2f}x",
-            "Predicted traffic over measured": ", ".join(errors),
-        }
+        return {"Workload": f"{name}.py", "Predicted traffic over measured": ", ".join(errors)}
+
+    def tracing(self) -> None:
+        rows = []
+        for name in filter(BUDGETS.get, self.arguments.only):
+            ours = functools.partial(run_ebbtide, [self.script(name), f"--steps={TRACED_STEPS}"])
+            traced = functools.partial(ours, flags=[f"--trace={self.scratch / 'run.trace'}"])
+            runs = self.rounds(name, {"untraced": ours, "traced": traced})
+            before, after = ([each.step_seconds for each in series] for series in runs.values())
+            rows.append(
+                {
+                    "Workload": f"{name}.py",
+                    "Untraced, s/step": spread(before),
+                    "Traced, s/step": spread(after),
+                    "Ratio": f"{median(after) / median(before):.2f}x",
+                }
+            )
+        print_table("Tracing, with plenty of memory", rows)
 
     def floor(self, name: str, learned: Learned, rate: float) -> float:
         return max(self.step(name, "ebbtide"), learned.belady / rate) / self.step(name, "stock")
@@ -302,7 +316,7 @@ def main() -> int:
     arguments = parse_arguments()
     parts = [part for part in PARTS if part in arguments.parts]
     if not any(BUDGETS[name] for name in arguments.only):
-        parts = [part for part in parts if part not in ("headline", "capped")]
+        parts = [part for part in parts if part not in ("headline", "capped", "tracing")]
     if {"headline", "capped", "patterns"} & {*parts} and subprocess.run(
         [*arguments.cap, "64", "true"]
     ).returncode:
