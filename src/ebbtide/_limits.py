@@ -5,8 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ebbtide._procfs import PROC, Mount, read_counter, read_counters, read_mounts, read_text
-from ebbtide._sizes import KIB
+from ebbtide._procfs import (
+    PROC,
+    Mount,
+    read_counter,
+    read_counters,
+    read_meminfo,
+    read_mounts,
+    read_text,
+)
 
 # Version 1 does not tell unreclaimable kernel memory from caches, so none of it is counted.
 _UNRECLAIMABLE = {
@@ -54,13 +61,12 @@ class MemoryLimits:
 
 
 def detect_limits(proc: Path = PROC) -> MemoryLimits:
-    meminfo = read_counters(proc / "meminfo", "MemTotal", "MemFree", "MemAvailable")
-    installed = meminfo["MemTotal"] * KIB
+    memory = read_meminfo(proc)
     # Inside a container, meminfo may report the container's own limit as the total.
-    binding = [found for found in _cgroup_limits(proc) if found.limit <= installed]
+    binding = [found for found in _cgroup_limits(proc) if found.limit <= memory.total]
     return MemoryLimits(
-        installed=installed,
-        available=meminfo.get("MemAvailable", meminfo["MemFree"]) * KIB,
+        installed=memory.total,
+        available=memory.available,
         cgroup=min(binding, key=lambda found: found.limit, default=None),
     )
 

@@ -9,8 +9,8 @@ from typing import Protocol
 
 from ebbtide._errors import Error
 from ebbtide._limits import CgroupLimit, detect_limits
-from ebbtide._procfs import PROC, read_counters
-from ebbtide._sizes import GIB, KIB
+from ebbtide._procfs import read_meminfo
+from ebbtide._sizes import GIB
 
 _PAUSE_SECONDS = 0.2
 _SCARCE_SHARE = 8
@@ -27,8 +27,7 @@ def available_bytes() -> int:
 
 
 def _available(cgroup: CgroupLimit | None) -> int:
-    meminfo = read_counters(PROC / "meminfo", "MemFree", "MemAvailable")
-    available = meminfo.get("MemAvailable", meminfo["MemFree"]) * KIB
+    available = read_meminfo().available
     if cgroup is not None:
         available = min(available, cgroup.limit - cgroup.unreclaimable_bytes())
     return max(available, 0)

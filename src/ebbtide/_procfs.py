@@ -20,6 +20,13 @@ class Mount:
     options: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class MachineMemory:
+    total: int
+    free: int
+    available: int
+
+
 def read_text(path: Path | str) -> str:
     """A kernel file's text. Empty if it is missing: processes and cgroups vanish at any time."""
     # Surveys read these many times a second, and file objects would double what that costs.
@@ -41,6 +48,13 @@ def read_counters(path: Path | str, *names: str) -> dict[str, int]:
 
 def read_counter(path: Path, name: str) -> int | None:
     return read_counters(path, name).get(name)
+
+
+def read_meminfo(proc: Path = PROC) -> MachineMemory:
+    """In bytes."""
+    counters = read_counters(proc / "meminfo", "MemTotal", "MemFree", "MemAvailable")
+    total, free = counters["MemTotal"], counters["MemFree"]
+    return MachineMemory(total * KIB, free * KIB, counters.get("MemAvailable", free) * KIB)
 
 
 def read_mounts(proc: Path = PROC) -> list[Mount]:

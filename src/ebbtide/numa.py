@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ebbtide._errors import Error
-from ebbtide._procfs import PROC, read_counters, read_text
+from ebbtide._procfs import PROC, read_meminfo, read_text
 from ebbtide._sizes import KIB
 
 if TYPE_CHECKING:
@@ -38,12 +38,12 @@ def nodes() -> list[Node]:
     """The nodes that are online. A kernel without NUMA has node 0, which is the whole machine."""
     if online := _parse_list(read_text(_NODES / "online")):
         return [_read_node(number) for number in online]
-    memory = read_counters(PROC / "meminfo", "MemTotal", "MemFree")
+    memory = read_meminfo()
     whole = Node(
         id=0,
         cpus=tuple(range(os.cpu_count() or 1)),
-        total_bytes=memory["MemTotal"] * KIB,
-        free_bytes=memory["MemFree"] * KIB,
+        total_bytes=memory.total,
+        free_bytes=memory.free,
     )
     return [whole]
 
