@@ -82,6 +82,7 @@ void Heap::free(void* block) {
     if (const std::optional<Block> freed = pool_at(start).free(start)) {
       guest_.residency.foresight().freed(freed->range);
       remove(freed->range, static_cast<Kind>(freed->tag));
+      unwire(freed->range);
       return;
     }
   }
@@ -109,7 +110,10 @@ bool Heap::resize_in_place(void* block, std::size_t size) {
   const Address old_end = start + old_size;
   guest_.residency.foresight().trace(EventKind::kResize, resized->range);
   if (resized->range.end() > old_end) add(Range::between(old_end, resized->range.end()), kind);
-  if (resized->range.end() < old_end) remove(Range::between(resized->range.end(), old_end), kind);
+  if (const Range cut = Range::between(resized->range.end(), old_end); !cut.empty()) {
+    remove(cut, kind);
+    unwire(cut);
+  }
   return true;
 }
 
@@ -122,6 +126,44 @@ std::size_t Heap::size_of_large_block_at(Address address) {
     if (block.range.contains(address)) size = block.range.size;
   });
   return size;
+}
+
+std::optional<Range> Heap::reserve(std::size_t size) {
+  Request request{};
+  request.size = size;
+  request.alignment = guest_.page_size();
+  const Locked locked(lock_);
+  const std::optional<Block> block = large_.allocate(request);
+  if (!block) return std::nullopt;
+  return block->range;
+}
+
+void Heap::unreserve(Range reservation) {
+  const Locked locked(lock_);
+  large_.free(reservation.start);
+}
+
+void Heap::add_mapped(Range range) {
+  const Locked locked(lock_);
+  add(range, Kind::kLazy);
+}
+
+void Heap::remove_mapped(Range range) {
+  const Locked locked(lock_);
+  remove(range, Kind::kLazy);
+}
+
+void Heap::trace_mapped(Range range) {
+  Foresight& foresight = guest_.residency.foresight();
+  const std::uint32_t site = foresight.is_tracing() ? prepare_to_trace() : 0;
+  const Locked locked(lock_);
+  foresight.allocated(range, site);
+}
+
+void Heap::trace_unmapped(Range range) {
+  if (guest_.residency.foresight().is_tracing()) wait_for_journal();
+  const Locked locked(lock_);
+  guest_.residency.foresight().freed(range);
 }
 
 std::uint32_t Heap::prepare_to_trace() {
@@ -195,7 +237,6 @@ void Heap::remove(Range range, Kind kind) {
   live_ -= signed_size(range.size);
   if (kind == Kind::kPromised) promised_ -= signed_size(range.size);
   publish();
-  if (guest_.residency.has_wires() && guest_.residency.is_wired(range)) unwire(range);
 }
 
 void Heap::publish() {
@@ -206,6 +247,7 @@ void Heap::publish() {
 
 // Under the pool lock, so that no page comes back to life meanwhile.
 void Heap::unwire(Range freed) {
+  if (!guest_.residency.has_wires() || !guest_.residency.is_wired(freed)) return;
   const EngineCall engine;
   const std::size_t size = guest_.page_size();
   for (Address start = round_down(freed.start, size); start < freed.end(); start += size) {

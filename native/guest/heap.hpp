@@ -26,6 +26,15 @@ class Heap {
   // 0 if there is none. Linear in the blocks.
   std::size_t size_of_large_block_at(Address address);
 
+  // For file mappings. A reservation is whole pages, of which only the mapped parts are live.
+  std::optional<Range> reserve(std::size_t size);
+  void unreserve(Range reservation);
+  void add_mapped(Range range);
+  void remove_mapped(Range range);
+  // To a trace or a plan, a mapping is one block for as long as any of it is left.
+  void trace_mapped(Range range);
+  void trace_unmapped(Range range);
+
   // Recomputes how much more this process may be promised.
   void refresh_allowance();
   std::uint64_t allocations() const { return allocations_.load(std::memory_order_relaxed); }

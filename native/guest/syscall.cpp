@@ -78,7 +78,9 @@ std::optional<long> through_hook(long number, Words words) {
     default: break;
   }
   // Allocators make these calls raw so as not to be re-entered; only the arena concerns us.
-  if (!is_managed(bytes_at(words[0]))) return std::nullopt;
+  const bool moves_in =
+      number == SYS_mremap && (words[3] & MREMAP_FIXED) != 0 && is_managed(bytes_at(words[4]));
+  if (!is_managed(bytes_at(words[0])) && !moves_in) return std::nullopt;
   switch (number) {
     case SYS_getrandom: return through(hook_getrandom, words);
     case SYS_mmap: return through(hook_mmap, words);

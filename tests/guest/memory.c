@@ -215,17 +215,16 @@ CASE(a_mapping_shrinks_and_grows) {
   CHECK(munmap(start, 4 * kMapped) == 0);
 }
 
-// The addresses may go to the next block, so a mapping there is refused or is left alone.
-CASE(mapping_over_what_was_unmapped) {
-  char* start = map_copy(pattern_file("data", kMapped), kMapped, 0);
+// Here the page at the cut is wired, so that a touch beyond it is a crash.
+CASE(a_mapping_cut_within_a_page_can_still_be_reset_and_grow) {
+  const size_t page = base_page(), cut = kMapped - page;
+  char* start = map_copy(pattern_file("data", 2 * kMapped), kMapped, 0);
   scribble(start, kMapped);
-  CHECK(munmap(start, kMapped) == 0);
-  if (mmap(start, kMapped, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != start) {
-    CHECK(errno == ENOMEM);
-    return;
-  }
-  memset(block(kMapped), 1, kMapped);
-  CHECK(is_all(start, kMapped, 0));
+  CHECK(mremap(start, kMapped, cut, 0) == start);
+  CHECK(madvise(start + cut - page, page, MADV_DONTNEED) == 0);
+  start = mremap(start, cut, 2 * kMapped, MREMAP_MAYMOVE);
+  CHECK(start != MAP_FAILED && is_all(start, cut - page, 0xff));
+  CHECK(has_pattern(start + cut - page, kMapped + 2 * page, cut - page));
 }
 
 SCENE(double_free) {
