@@ -8,6 +8,7 @@
 #include "guest/guest.hpp"
 #include "guest/hook.hpp"
 #include "guest/report.hpp"
+#include "guest/signal_stacks.hpp"
 #include "guest/signals.hpp"
 
 extern "C" {
@@ -59,6 +60,7 @@ void resume_parent() {
 void resume_child() {
   ++generation;
   own_signals_in_child();
+  SignalStack::keep_only_callers();
   if (has_joined()) {
     require(prepared);
     Guest& self = guest();

@@ -15,6 +15,7 @@
 #include "guest/hook.hpp"
 #include "guest/report.hpp"
 #include "guest/signals.hpp"
+#include "guest/threads.hpp"
 
 namespace ebbtide::guest {
 
@@ -27,6 +28,7 @@ namespace {
 alignas(Guest) std::byte storage[sizeof(Guest)];
 std::array<char, 128> reference;
 std::array<Range, 2> libc_code;
+std::atomic<bool> arrived;
 
 // The reference is "INODE:SMALLEST_MANAGED:PATH".
 struct Reference {
@@ -102,9 +104,7 @@ Status open(Guest& self, const Reference& job) {
   return {};
 }
 
-__attribute__((constructor)) void arrive() {
-  sys::gate = reinterpret_cast<sys::Gate>(look_up(RTLD_NEXT, "syscall"));
-  resolve_hooks();
+void prepare_for_job() {
   const char* value = std::getenv(kJobVariable);
   if (value == nullptr) return;
   std::string_view(value).copy(reference.data(), reference.size() - 1);
@@ -117,8 +117,16 @@ __attribute__((constructor)) void arrive() {
   find_libc_code();
   remember_preload();
   install_fault_handler();
+  attend_thread();
   install_fork_handlers();
   smallest_managed = job->smallest_managed;
+}
+
+__attribute__((constructor)) void arrive() {
+  sys::gate = reinterpret_cast<sys::Gate>(look_up(RTLD_NEXT, "syscall"));
+  resolve_hooks();
+  prepare_for_job();
+  arrived = true;
 }
 
 }  // namespace
@@ -145,6 +153,8 @@ Guest* join() {
   }
   return has_joined() ? &guest() : nullptr;
 }
+
+bool has_arrived() { return arrived; }
 
 const char* job_reference() { return reference[0] != '\0' ? reference.data() : nullptr; }
 

@@ -51,6 +51,8 @@ inline bool has_joined() { return !arena().empty(); }
 Guest& guest();
 // Joins the job at the first call; small programs never do. Null if there is none to join.
 Guest* join();
+// Whether our constructor has run. Other libraries' run before it.
+bool has_arrived();
 // The value of kJobVariable when the process started, or null.
 const char* job_reference();
 // What libc and the loader allocate for themselves reaches the kernel past our hooks.

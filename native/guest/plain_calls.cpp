@@ -152,7 +152,7 @@ PLAIN(timerfd_settime, "..pp") PLAIN(timerfd_gettime, ".p")
 PLAIN(sigwait, "p") PLAIN(sigwaitinfo, "pp") PLAIN(sigtimedwait, "ppp") PLAIN(sigpending, "p")
 
 // glibc aborts if a futex wait finds its page gone. Waking needs no page, or fails harmlessly.
-PLAIN(pthread_create, ".p") PLAIN(pthread_clockjoin_np, "...p") PLAIN(pthread_mutex_timedlock, "pp")
+PLAIN(pthread_clockjoin_np, "...p") PLAIN(pthread_mutex_timedlock, "pp")
 PLAIN(pthread_mutex_clocklock, "p.p") PLAIN(pthread_cond_wait, "pp")
 PLAIN(pthread_cond_timedwait, "ppp") PLAIN(pthread_cond_clockwait, "pp.p")
 PLAIN(pthread_cond_signal, "p") PLAIN(pthread_cond_broadcast, "p") PLAIN(pthread_cond_destroy, "p")

@@ -2,7 +2,6 @@
 
 #include <aio.h>
 #include <pthread.h>
-#include <sched.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -14,6 +13,8 @@
 #include "guest/hook.hpp"
 #include "guest/pins.hpp"
 #include "guest/report.hpp"
+#include "guest/signal_stacks.hpp"
+#include "guest/threads.hpp"
 
 namespace ebbtide::guest {
 namespace {
@@ -128,7 +129,10 @@ HOOK(int, sigaltstack, (const stack_t* stack, stack_t* old)) {
   pins.add(old, sizeof *old);
   const bool enables = stack != nullptr && (stack->ss_flags & SS_DISABLE) == 0;
   if (enables && !wire(stack->ss_sp, stack->ss_size, "a signal stack")) return fail(ENOMEM);
-  return NEXT(sigaltstack)(stack, old);
+  if (NEXT(sigaltstack)(stack, old) != 0) return -1;
+  if (old != nullptr && SignalStack::find(*old) != nullptr) *old = {nullptr, SS_DISABLE, 0};
+  if (is_in_job()) SignalStack::ensure();
+  return 0;
 }
 
 HOOK(void, makecontext, (ucontext_t * context, void (*body)(), int count, ...)) {
@@ -143,17 +147,6 @@ HOOK(void, makecontext, (ucontext_t * context, void (*body)(), int count, ...)) 
   }
   va_end(arguments);
   std::apply([&](auto... word) { NEXT(makecontext)(context, body, count, word...); }, words);
-}
-
-// Only the top of this stack is known.
-HOOK(int, clone,
-     (int (*body)(void*), std::byte* top, int flags, void* argument, pid_t* parent_id,
-      void* storage, pid_t* child_id)) {
-  constexpr std::size_t kUsualStack = 1 * kMiB;
-  if (is_managed(top - 1) && !wire(top - kUsualStack, kUsualStack, "a child's stack")) {
-    return fail(ENOMEM);
-  }
-  return NEXT(clone)(body, top, flags, argument, parent_id, storage, child_id);
 }
 
 }  // namespace ebbtide::guest

@@ -10,6 +10,7 @@
 #include "guest/guest.hpp"
 #include "guest/hook.hpp"
 #include "guest/report.hpp"
+#include "guest/threads.hpp"
 
 namespace ebbtide::guest {
 namespace {
@@ -57,6 +58,7 @@ std::array<std::atomic<Callback>, kMostCallbacks> callbacks;
 template <std::size_t kIndex>
 void enter_callback(sigval value) {
   unblock_segv(nullptr);
+  attend_thread();
   callbacks[kIndex].load()(value);
 }
 

@@ -1,0 +1,11 @@
+// The starts and ends of the program's threads, each of which needs a signal stack.
+#pragma once
+
+namespace ebbtide::guest {
+
+// Whether threads get signal stacks. It holds before our constructor has run, too.
+bool is_in_job();
+// Readies the calling thread, which libc made, for faults. Not signal-safe.
+void attend_thread();
+
+}  // namespace ebbtide::guest
