@@ -10,6 +10,8 @@ export PATH := $(BIN):$(PATH)
 
 PIP := "$(BIN)/python" -m pip --disable-pip-version-check
 EDITABLE := build/editable
+# MindSpore's requirements conflict with the other tests', so it has an environment of its own.
+MINDSPORE := $(VENV)/mindspore
 # Several makes may share one checkout.
 LOCKED := flock $(VENV)/.lock
 CXX_FILES = $(shell find native tests -name '*.cpp' -o -name '*.hpp')
@@ -30,7 +32,7 @@ demo: build
 test: $(VENV)/.with-test build
 	"$(BIN)/python" -m pytest $(ARGS)
 
-test-long: $(VENV)/.with-test build
+test-long: $(VENV)/.with-test $(VENV)/.with-test-long $(MINDSPORE)/.installed build
 	"$(BIN)/python" -m pytest -m long --timeout 3600 $(ARGS)
 
 test-native: test-native-asan test-native-tsan
@@ -66,6 +68,11 @@ clean:
 $(VENV)/.build-tools:
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	$(LOCKED) $(PIP) install --quiet 'scikit-build-core>=0.11' 'nanobind>=2.4' cmake ninja
+	touch $@
+
+$(MINDSPORE)/.installed: | $(VENV)/.build-tools
+	$(LOCKED) $(PYTHON) -m venv $(MINDSPORE)
+	$(LOCKED) $(MINDSPORE)/bin/python -m pip --disable-pip-version-check install --quiet mindspore==2.10.0
 	touch $@
 
 INSTALL := $(LOCKED) $(PIP) install --quiet --no-build-isolation \

@@ -91,7 +91,7 @@ def run(
 ) -> Outcome:
     """Runs any command. With `cap_mib` it is under a kernel limit, or the test is skipped."""
     if cap_mib is not None:
-        require(CAPPED, "64", "true")
+        require_kernel_limit()
         command = [CAPPED, str(cap_mib), *command]
     with started(command, **options) as process:
         stdout, stderr = process.communicate(stdin, timeout)
@@ -125,6 +125,33 @@ def require(*probe: Word) -> None:
     """Skips the test, with the reason, unless the command `probe` succeeds on this machine."""
     if reason := _why_it_fails(probe):
         pytest.skip(reason)
+
+
+def require_kernel_limit() -> None:
+    """Skips the test where no memory limit can be set, and fails it if the cap script is at fault.
+
+    Otherwise a broken script would leave the budget untested, with every run green.
+    """
+    if reason := _why_it_fails((CAPPED, "64", "true")):
+        if group := writable_memory_cgroup():
+            pytest.fail(f"a kernel limit can be set in {group}, but {CAPPED} failed: {reason}")
+        pytest.skip(reason)
+
+
+def writable_memory_cgroup(
+    membership: Path = Path("/proc/self/cgroup"), mounts: Path = Path("/sys/fs/cgroup")
+) -> Path | None:
+    """Our cgroup, if we may give it a child with a memory limit. It shares no code with CAPPED."""
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        mount = mounts / controllers
+        # A container may have its own group mounted in place of the root.
+        group = own if (own := mount / path.lstrip("/")).is_dir() else mount
+        delegated = group / "cgroup.subtree_control"
+        offered = delegated.read_text().split() if delegated.exists() else controllers.split(",")
+        if "memory" in offered and os.access(group, os.W_OK):
+            return group
+    return None
 
 
 def wait_until(condition: Callable[[], object]) -> None:

@@ -52,7 +52,33 @@ def replaying(fake, kind):
         assert [set(np.unique(homes[key])) for key in "ace"] == [{0}, {1}, {3}]
 
 
+def feeding(fake, kind):
+    """Copies of earlier batches are still queued when the next batch comes."""
+    sizes = {"alone": PAGE + 1024, "grouped": 1024, "neighbour": 1024, "homeless": PAGE}
+    schedule = Schedule(sizes, [Step(read=list(sizes))], groups=[["grouped", "neighbour"]])
+    homes = {key: np.zeros(sizes[key], np.uint8) for key in ("alone", "grouped")}
+    seen = []
+    with (
+        ebbtide.Device(kind, budget=8 * PAGE) as device,
+        device.stream() as stream,
+        Replay(device, schedule, homes=homes) as replay,
+    ):
+
+        def execute(_):
+            for key, size in sizes.items():
+                seen.append(np.empty(size, np.uint8))
+                stream.copy(seen[-1], replay[key])
+
+        for batch in 1, 2, 3, 4:
+            inputs = {key: np.full(size, batch, np.uint8) for key, size in sizes.items()}
+            for key in homes if batch % 2 else ():
+                replay[key].offload()
+                homes[key][:] = inputs.pop(key)
+            replay.run(execute, inputs=inputs, stream=stream)
+    assert [np.unique(each).tolist() for each in seen] == [[n] for n in (1, 2, 3, 4) for _ in sizes]
+
+
 @pytest.mark.parametrize("kind", ["cuda", "ascend"])
-@pytest.mark.parametrize("scenario", [zeroing, replaying])
+@pytest.mark.parametrize("scenario", [zeroing, replaying, feeding])
 def test_on_a_fake_driver(scenario, kind):
     with_fake(kind, scenario, kind)

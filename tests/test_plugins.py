@@ -6,7 +6,7 @@ import os
 import random
 import sys
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +14,7 @@ from accelerators import Framework, build_fake, with_fake
 
 import ebbtide.cupy
 import ebbtide.mindspore
-from support import MIB
+from support import MIB, wait_until
 
 PAGE = 2 * MIB
 BUDGET = 32 * PAGE
@@ -176,6 +176,45 @@ def plugged(fake, kind, path, function):
 @pytest.mark.parametrize("function", SCENARIOS)
 def test_the_c_interface(kind, function):
     with_fake(kind, plugged, kind, build_fake("framework"), function, polls_to_finish=1000)
+
+
+def used_by_an_unknown_stream(fake, framework, size):
+    block, side = framework.raw_alloc(size), fake.create_stream()
+    fake.launch_fill(side, block, size, 1)
+    framework.record_stream(block, side)
+    return block
+
+
+def a_thread_gets_the_blocks_that_another_is_freeing(fake, framework):
+    block = used_by_an_unknown_stream(fake, framework, 40 * MIB)
+    fake["device_waits_stall"] = 1
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(framework.raw_delete, block)
+        wait_until(lambda: fake["device_waits"])
+        allocation = pool.submit(framework.raw_alloc, 40 * MIB)
+        wait([allocation], 0.3)  # a chance to give up
+        fake["device_waits_stall"] = 0
+        fake.launch_fill(None, allocation.result(), 40 * MIB, 2)
+    assert fake.read(None, allocation.result(), 100) == b"\2" * 100
+
+
+def a_failed_wait_for_the_device_loses_no_block(fake, framework):
+    block = used_by_an_unknown_stream(fake, framework, 40 * MIB)
+    fake["device_waits_fail"] = 1
+    framework.raw_delete(block)
+    with pytest.raises(RuntimeError, match="aclrtSynchronizeDevice"):
+        framework.raw_alloc(40 * MIB)
+    fake["device_waits_fail"] = 0
+    framework.raw_alloc(40 * MIB)
+    assert stats().blocks == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [a_thread_gets_the_blocks_that_another_is_freeing, a_failed_wait_for_the_device_loses_no_block],
+)
+def test_blocks_with_unknown_streams(function):
+    with_fake("ascend", plugged, "ascend", build_fake("framework"), function)
 
 
 def mindspore_pool(fake, path):

@@ -1,4 +1,4 @@
-"""The tests that NumPy, SciPy and scikit-learn ship end as they do on stock Python."""
+"""The tests that NumPy, SciPy, scikit-learn and pandas ship end as they do on stock Python."""
 
 from xml.etree import ElementTree
 
@@ -32,6 +32,15 @@ SKLEARN = [
     "sklearn.svm.tests.test_sparse",
     *("-k", "not power_transformer"),  # whose optimiser's small arrays would take most of the time
 ]
+PANDAS = [
+    "pandas.tests.groupby.test_counting",
+    "pandas.tests.io.parser.test_c_parser_only",
+    "pandas.tests.io.parser.common.test_chunksize",
+    "pandas.tests.reshape.merge.test_join",
+    "pandas.tests.reshape.merge.test_merge",
+    "pandas.tests.test_algos",
+    "pandas.tests.test_sorting",
+]
 
 
 def run_suite(runner, modules, directory, **options):
@@ -61,6 +70,7 @@ def run_suite(runner, modules, directory, **options):
         pytest.param(NUMPY, "512M", ["--torture"], id="numpy_tortured"),
         pytest.param(SCIPY, "512M", ["--torture"], id="scipy_tortured"),
         pytest.param(SKLEARN, "1G", ["--torture"], id="sklearn_tortured"),
+        pytest.param(PANDAS, "256M", ["--torture"], id="pandas_tortured"),
     ],
 )
 def test_a_shipped_suite_ends_as_on_stock(tmp_path, modules, budget, flags):

@@ -17,7 +17,7 @@ from support import (
     PATIENCE_SECONDS,
     Outcome,
     read_stats,
-    require,
+    require_kernel_limit,
     started,
     wait_until,
 )
@@ -59,7 +59,7 @@ def test_dask_workers_each_run_a_task_larger_than_their_budget(tmp_path):
         numbers *= factor
         return int(numbers.sum())
 
-    require(CAPPED, "64", "true")
+    require_kernel_limit()
     stats_paths = [tmp_path / "first.json", tmp_path / "second.json"]
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(

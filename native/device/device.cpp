@@ -26,6 +26,7 @@ Status Device::open(const DeviceConfig& config) {
       page_size_ < traits_.smallest_page_size) {
     return {Failure::kMapping, EINVAL};
   }
+  budget_requests_[last_budget_request_] = budget();
   if (!is_original_.grow(1)) return {Failure::kMapping, ENOMEM};
   is_original_[0] = true;
   EBBTIDE_TRY(status_of(sys::call(SYS_madvise, is_original_.data(), 1, MADV_WIPEONFORK),
@@ -117,6 +118,8 @@ void Device::start_movers() {
   }
 }
 
+// Shrinking lets go of the lock. Threads do not take turns, since one may be waiting for a stream
+// whose task is the other. So a call that fails withdraws only its own request.
 Outcome Device::set_budget(std::size_t bytes) {
   const Call call(*this);
   EBBTIDE_CHECK(call.open());
@@ -128,16 +131,29 @@ Outcome Device::set_budget(std::size_t bytes) {
   if (occupied_bytes_ - pool_->stats().held_bytes > bytes + room_below_) {
     return Refusal::kOverCapacity;
   }
-  const std::size_t former = budget();
-  const Outcome outcome = shrink_to(bytes);
-  if (!outcome.ok()) static_cast<void>(shrink_to(former));
+  const std::uint64_t request = ++last_budget_request_;
+  budget_requests_[request] = bytes;
+  publish_budget();
+  const Outcome outcome = shrink_to_budget();
+  if (outcome.ok()) {
+    budget_requests_.erase(budget_requests_.begin(), budget_requests_.lower_bound(request));
+  } else {
+    budget_requests_.erase(request);
+  }
+  publish_budget();
   return outcome;
 }
 
-Outcome Device::shrink_to(std::size_t bytes) {
+void Device::publish_budget() {
+  const std::size_t bytes = budget_requests_.rbegin()->second;
   budget_pages_ = bytes / page_size_;
   ledger_.totals().unseen_bytes = ledger_.settings().budget - static_cast<std::int64_t>(bytes);
+}
+
+Outcome Device::shrink_to_budget() {
   while (residency_->stats().frame_bytes > budget()) {
+    // Threads may have pinned that much under another request, which has since failed.
+    if (held_pages_ > budget_pages_) return Refusal::kOverBudget;
     const std::optional<StreamPoint> point = first_trailing_pin();
     if (point && residency_->stats().pinned_bytes > budget()) {
       EBBTIDE_CHECK(await(*point, Patience::kWait));

@@ -13,6 +13,7 @@
 
 #include <pthread.h>
 
+#include <map>
 #include <vector>
 
 #include "device/timeline.hpp"
@@ -44,7 +45,7 @@ class Device final : private PoolOwner {
   // What all the tiers together can hold.
   std::size_t capacity() const { return budget() + room_below_; }
   // Between one page and the budget that it was opened with. Offloads down to a lower one, waiting
-  // for streams if it must.
+  // for streams if it must. Of calls that overlap, the last to start that succeeds has its way.
   Outcome set_budget(std::size_t bytes);
 
   Outcome stats(DeviceStats& stats);
@@ -98,6 +99,8 @@ class Device final : private PoolOwner {
   Outcome offload(Range range);
   // kInvalid if a dirty page is pinned.
   Outcome write_back(Range range);
+  // As Residency::set_dirty().
+  Outcome set_dirty(Address address, bool dirty);
   Outcome resident_bytes(Range range, std::size_t& bytes);
   // The caller pins what is adopted or not a whole page. The rest takes no memory until written.
   Outcome zero(Range range);
@@ -143,7 +146,8 @@ class Device final : private PoolOwner {
   Status reserve_space(const DeviceConfig& config);
   // This and all that follow need the lock.
   void start_movers();
-  Outcome shrink_to(std::size_t bytes);
+  void publish_budget();
+  Outcome shrink_to_budget();
 
   // blocks.cpp
   Request shaped(Request request) const;
@@ -191,6 +195,9 @@ class Device final : private PoolOwner {
   std::atomic<std::uint64_t> pin_serial_{0};
   std::vector<pthread_t> movers_;
   std::size_t calls_ = 0;
+  // In order: the last request that succeeded, and those under way. The newest is in force.
+  std::map<std::uint64_t, std::size_t> budget_requests_;
+  std::uint64_t last_budget_request_ = 0;
   bool learning_ = false;
   bool closed_ = false;
   bool has_shut_ = false;  // close() has finished

@@ -166,6 +166,13 @@ Outcome Device::write_back(Range range) {
   return status.failure == Failure::kNoRoom ? Outcome{Refusal::kInvalid} : status;
 }
 
+Outcome Device::set_dirty(Address address, bool dirty) {
+  const Call call(*this);
+  EBBTIDE_CHECK(call.entered());
+  const Unlocked unlocked(lock_);
+  return residency_->set_dirty(address, dirty);
+}
+
 Outcome Device::resident_bytes(Range range, std::size_t& bytes) {
   const Call call(*this);
   EBBTIDE_CHECK(call.open());

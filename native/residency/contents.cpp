@@ -111,6 +111,22 @@ Status Residency::write_back(Range range) {
   return {};
 }
 
+std::optional<bool> Residency::is_dirty_if_pinned(Address address) {
+  const Locked locked(lock_);
+  const Page& page = table_.at(address);
+  return page.pins != 0 ? std::optional(page.dirty) : std::nullopt;
+}
+
+Status Residency::set_dirty(Address address, bool dirty) {
+  const Locked locked(lock_);
+  Page& page = table_.at(address);
+  if (dirty) return bring(page, Access::kWrite);
+  wait_until_idle(page);
+  set_state(page, page.state);
+  page.dirty = false;
+  return {};
+}
+
 Status Residency::offload(Range range) {
   const Locked locked(lock_);
   const auto can_go = [](const Page& page) {

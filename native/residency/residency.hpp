@@ -127,6 +127,11 @@ class Residency {
   Status adopt(Range range, std::byte* home);
   // Any range. Copies dirty pages to their callers' memory.
   Status write_back(Range range);
+  // Whether the page at this address is dirty, if it is pinned.
+  std::optional<bool> is_dirty_if_pinned(Address address);
+  // For an adopted page that the caller has pinned. A dirty one becomes writable. A clean one stays
+  // as writable as it was, and the caller answers for the writes that then go unnoticed.
+  Status set_dirty(Address address, bool dirty);
   // Any range. Evicts the pages that are not pinned, and waits for that.
   Status offload(Range range);
   // The same for every page with a frame of its own. A page that cannot be saved stays.

@@ -73,7 +73,10 @@ class Buffer(_device.Handle):
     @property
     def address(self) -> int:
         """Fixed until the buffer is freed, but to be touched only under a pin."""
-        return self._address()
+        address = self._address()
+        if (home := self._home) is not None and home.lent and self._is_pinned():
+            home.refresh(self)  # that pin may be older than a change to the array
+        return address
 
     @property
     def resident_bytes(self) -> int:
@@ -95,12 +98,14 @@ class Buffer(_device.Handle):
         if not self._free(False):
             if not self._engine.closing:
                 self._wait_for_streams()
+                if self._home is not None:
+                    self._home.save(self)
                 self._write_back()  # if it is still pinned, the last pin does this
             self._free(True)
 
     def free_except(self, keep: Iterable[tuple[Size, Size]]) -> list["Buffer"]:
         """Frees all but the (offset, size) ranges in `keep`, and returns those as buffers."""
-        if self._origin() != _ALLOCATED:
+        if self._origin() != _ALLOCATED or self._home is not None:
             raise Error(f"{self._label()} is adopted or borrowed, and can only be freed as a whole")
         ranges = [(to_bytes(offset, "offset"), to_bytes(size)) for offset, size in keep]
         _check_ranges(ranges, self._size, self._engine.alignment)
@@ -140,17 +145,28 @@ class Buffer(_device.Handle):
 
     def prefetch(self) -> None:
         """Starts loading the buffer, and returns at once."""
+        if self._origin() == _ADOPTED and self._home is not None:
+            self._home.before_use(self, write=False)
         self._prefetch()
 
     def offload(self) -> None:
-        """Moves the buffer to a lower tier, but for the pages that are pinned."""
-        self._offload()
+        """Moves the buffer to a lower tier, but for the pages that are pinned.
+
+        A buffer with a home first waits for the streams that use it, and brings that array up to
+        date. The caller may then change the array, until the buffer's next use.
+        """
+        if (home := self._home) is None:
+            self._offload()
+        else:
+            home.lend(self)
 
     def write_back(self) -> None:
         """Brings an adopted buffer's host memory up to date, after the streams that use it."""
-        if self._origin() != _ADOPTED:
+        self._origin()  # raises unless it has memory
+        if (home := self._home) is None:
             raise Error(f"{self._label()} is not adopted, so it has no host memory to write to")
         self._wait_for_streams()
+        home.save(self)
         if not self._write_back():
             raise Error(f"{self._label()} is pinned; drop its views and pins to write it back")
 
@@ -164,6 +180,8 @@ class Buffer(_device.Handle):
         if origin == _BORROWED:
             raise Error(f"{self._label()} is borrowed, so its contents are its owner's to change")
         self._wait_for_streams()
+        if self._home is not None:
+            self._home.before_use(self, write=True)
         page, offset = self._engine.page_size, 0
         while offset < self._size:
             rest, to_boundary = self._size - offset, -(self.address + offset) % page

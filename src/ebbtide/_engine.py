@@ -1,5 +1,6 @@
 """What a device, its buffers and its streams share: the native core, and its refusals in words."""
 
+import ctypes
 import errno
 import os
 import threading
@@ -66,12 +67,46 @@ class Engine(_device.Core):
         self, parts: list[tuple[Any, int, int, bool]], stream: "Stream | None", number: int
     ) -> _device.Pin:
         """`parts` are a buffer, an offset, a size, and whether it is to be written."""
-        pin = _device.pin(self, parts, stream, number)
+        if any(part[0]._home is not None for part in parts):
+            pin = self._pin_with_homes(parts, stream, number)
+        else:
+            pin = _device.pin(self, parts, stream, number)
         if self._unwatched_bytes > 0 and self.host_addressable:
             self._unwatched_bytes -= sum(part[2] for part in parts)
             if self._unwatched_bytes <= 0:
                 watch.add(self)
         return pin
+
+    def _pin_with_homes(
+        self, parts: list[tuple[Any, int, int, bool]], stream: "Stream | None", number: int
+    ) -> _device.Pin:
+        uses = [(home, buffer, write) for buffer, _, _, write in parts if (home := buffer._home)]
+        while True:
+            loans = [home.loans for home, _, _ in uses]
+            for home, buffer, write in uses:
+                home.before_use(buffer, write=write)
+            pin = _device.pin(self, parts, stream, number)
+            # Another thread may have lent an array out again, without seeing this pin.
+            if loans == [home.loans for home, _, _ in uses]:
+                return pin
+            pin.release()
+
+    def copy_now(self, target: int, source: int, size: int, kind: int) -> None:
+        """Copies to or from pinned addresses, ahead of any queued work."""
+        if self.host_addressable:
+            ctypes.memmove(target, source, size)
+            return
+        number, _ = self.create_stream()
+        try:
+            self.copy(number, target, source, size, kind)
+            self.wait((number, self.record(number)))
+        finally:
+            self.close_stream(number)
+
+    def wait_for_tasks(self) -> None:
+        """Waits for the work queued so far on host streams, any of which may hold a view."""
+        for worker in list(self.workers.values()):
+            worker.synchronize()
 
     def wait(self, point: Point) -> None:
         worker = self.current_worker()

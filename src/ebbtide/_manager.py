@@ -18,6 +18,7 @@ from ebbtide._arguments import (
 )
 from ebbtide._buffer import Buffer
 from ebbtide._errors import Error
+from ebbtide._home import AdoptedHome
 from ebbtide._pressure import watch
 from ebbtide._sizes import format_size
 from ebbtide._streams import Stream, number_of
@@ -186,11 +187,13 @@ class Device(Unique):
         """A buffer whose home is the caller's contiguous array or bytes-like object.
 
         It is loaded when pinned, dropped for free while clean, and written back when dirty: on
-        offload, `write_back`, `free` or `close`. Until then the caller must leave the memory alone.
+        offload, `write_back`, `free` or `close`. The caller may change the memory only between
+        `offload` and the buffer's next use.
         """
         home = host_bytes(memory, "adopted memory")
         buffer = Buffer(self, home.size, name=name, tag=tag)
         buffer._attach(address_of(home), home, not home.flags.writeable, True)
+        buffer._home = AdoptedHome(buffer, home)
         return buffer
 
     def borrow(
@@ -290,8 +293,7 @@ class Device(Unique):
             raise Error(
                 "a task cannot wait for its own device, which would be waiting for the task"
             )
-        for worker in list(self._engine.workers.values()):
-            worker.synchronize()
+        self._engine.wait_for_tasks()
         for stream in list(self._engine.foreign_streams.values()):
             stream.synchronize()
         self._engine.synchronize()

@@ -6,15 +6,18 @@ from array import array
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from ebbtide import _device
-from ebbtide._arguments import Bytes, host_bytes
+from ebbtide._arguments import Bytes, address_of, host_bytes
 from ebbtide._buffer import Buffer
 from ebbtide._errors import Closed, Error, OutOfMemory
+from ebbtide._home import CopiedHome
 from ebbtide._manager import Device
 from ebbtide._planner import LONG_LIVED, PLANNED_USE
 from ebbtide._schedule import Geometry, Schedule
 from ebbtide._sizes import format_size
-from ebbtide._streams import Stream, number_of
+from ebbtide._streams import TO_DEVICE, Stream, number_of
 from ebbtide._unique import Unique
 
 Group = tuple[Hashable, ...]
@@ -38,7 +41,6 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
         self._least_budget = schedule._least_budget(self._geometry)
         self._require_budget()
         self._buffers: dict[Hashable, Buffer] = {}
-        self._copied: dict[Hashable, Bytes] = {}  # homes of group members, which cannot be adopted
         self._chores: dict[Hashable, Callable[[Buffer], None]] = {}  # once streams have let go
         self._running = threading.Lock()
         self._closed = False
@@ -68,9 +70,17 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def run(self, execute: Callable[[int], object], *, stream: Stream | None = None) -> None:
+    def run(
+        self,
+        execute: Callable[[int], object],
+        *,
+        inputs: Mapping[Any, Any] | None = None,
+        stream: Stream | None = None,
+    ) -> None:
         """Goes through the steps once, calling `execute(index)` with each one's buffers pinned.
 
+        `inputs` gives long-lived buffers new contents first, after the work that still uses the
+        old ones. They are copied, so the caller may change them as soon as this returns.
         With a `stream`, `execute` may queue its work there and return.
         """
         if self._closed:
@@ -78,9 +88,12 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
         self._require_budget()
         engine = self._device._engine
         number_of(stream, engine)
+        checked = {key: self._check_input(key, each) for key, each in (inputs or {}).items()}
         if not self._running.acquire(blocking=False):
             raise Error("the replay is running already")
         try:
+            for key, contents in checked.items():
+                self._feed(self._buffers[key], contents)
             engine.offer(engine.ticks(), *self._plan)  # a hint: all is right without it
             for index in range(len(self._births)):
                 self._run_step(index, execute, stream)
@@ -94,9 +107,9 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
         """Brings the homes up to date, and frees the buffers."""
         if self._closed or self._device._engine.forked:
             return
-        for key, home in self._copied.items():
-            self._buffers[key]._wait_for_streams()
-            self._copy(home, self._buffers[key])
+        for buffer in self._buffers.values():
+            if isinstance(buffer._home, CopiedHome):
+                buffer._home.save(buffer)
         self._closed = True
         while self._buffers:
             if (buffer := self._buffers.popitem()[1]).allocated:
@@ -115,16 +128,46 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
                 budget,
             )
 
-    def _check_home(self, key: Hashable, memory: Any) -> Bytes:
+    def _check_array(self, key: Hashable, memory: Any, role: str) -> Bytes:
         schedule = self._schedule
+        if key not in schedule._sizes:
+            raise ValueError(f"{role}s names {key!r}, which is not in the schedule")
         if key not in schedule._long_lived:
-            raise ValueError(f"{key!r} has a home but is not long-lived; name it in keep=")
-        home = host_bytes(memory, f"the home of {key!r}")
-        if home.size != (size := schedule._sizes[key]):
-            raise ValueError(f"{key!r} has {size:,} bytes, but its home has {home.size:,}")
+            raise ValueError(f"{role}s names {key!r}, which is not long-lived; name it in keep=")
+        array = host_bytes(memory, f"the {role} of {key!r}")
+        if array.size != (size := schedule._sizes[key]):
+            raise ValueError(f"{key!r} has {size:,} bytes, but its {role} has {array.size:,}")
+        return array
+
+    def _check_home(self, key: Hashable, memory: Any) -> Bytes:
+        home = self._check_array(key, memory, "home")
         if self._is_written(key) and not home.flags.writeable:
             raise ValueError(f"a step writes {key!r}, but its home is read-only")
         return home
+
+    def _check_input(self, key: Hashable, memory: Any) -> Bytes:
+        contents = self._check_array(key, memory, "input")
+        if (home := self._buffers[key]._home) is None:
+            return contents
+        if not home.array.flags.writeable:
+            raise ValueError(f"{key!r} has a read-only home, so it takes no input; give it no home")
+        if np.may_share_memory(contents, home.array):
+            raise ValueError(
+                f"the input of {key!r} is its own home, which the buffer's old contents may have "
+                "overwritten; pass another array, or give it no home"
+            )
+        return contents
+
+    def _feed(self, buffer: Buffer, contents: Bytes) -> None:
+        if buffer._home is not None:
+            buffer._home.replace(buffer, contents)
+            return
+        buffer._wait_for_streams()
+        if buffer._is_pinned() and self._device._engine.current_worker() is None:
+            self._device._engine.wait_for_tasks()
+        if buffer.resident_bytes == 0:
+            self._discard(buffer)  # or the old contents would be loaded, only to be overwritten
+        self._copy(buffer, contents)
 
     def _is_written(self, key: Hashable) -> bool:
         schedule = self._schedule
@@ -141,12 +184,14 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
                 self._buffers[key].clear()
                 continue
             self._copy(self._buffers[key], homes[key])
-            if self._is_written(key):
-                self._copied[key] = homes[key]
+            self._buffers[key]._home = CopiedHome(self._buffers[key], homes[key])
 
-    def _copy(self, target: Any, source: Any) -> None:
-        with self._device.stream() as stream:
-            stream.copy(target, source)
+    def _copy(self, buffer: Buffer, contents: Bytes) -> None:
+        pin = buffer._pin(0, buffer.size, write=True)
+        try:
+            buffer._engine.copy_now(buffer.address, address_of(contents), buffer.size, TO_DEVICE)
+        finally:
+            pin.release()
 
     def _allocate(self, group: Group, stream: Stream | None, *, persistent: bool) -> None:
         device, sizes = self._device, self._schedule._sizes
@@ -213,7 +258,7 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
         if key in schedule._long_lived or index != schedule._uses[key][-1]:
             following = schedule.steps[(index + 1) % len(schedule.steps)]
             if key in schedule._offloaded and key not in following.read + following.write:
-                self._chores[key] = Buffer.offload
+                self._chores[key] = Buffer._offload  # with no loan, so the plan may read it ahead
         elif key in self._settled:  # it keeps its place in a long-lived group
             self._chores[key] = self._discard
         else:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Parameters = ParamSpec("Parameters")
 
-_TO_DEVICE, _TO_HOST, _WITHIN_DEVICE = range(3)
+TO_DEVICE, TO_HOST, WITHIN_DEVICE = range(3)
 
 
 class Event(Unique):
@@ -137,7 +137,7 @@ class Stream(Unique):
         pin = engine.pin(parts, self, number)
         try:
             addresses = to.address(pin, 0), of.address(pin, len(parts) - 1)
-            kind = _TO_HOST if not to.buffer else _WITHIN_DEVICE if of.buffer else _TO_DEVICE
+            kind = TO_HOST if not to.buffer else WITHIN_DEVICE if of.buffer else TO_DEVICE
             copy = functools.partial(engine.copy, number, *addresses, count, kind)
             memory = to.array, of.array
             if self._worker is not None:

@@ -87,6 +87,9 @@ int aclrtSetCurrentContext(void* context) {
 }
 
 int aclrtSynchronizeDevice() {
+  call([&] { ++machine["device_waits"]; });
+  while (fake_get("device_waits_stall") != 0) usleep(1000);
+  if (fake_get("device_waits_fail") != 0) return 507899;
   return call([&] { machine.finish_device(current_device()); });
 }
 

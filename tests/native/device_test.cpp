@@ -5,10 +5,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <condition_variable>
 #include <cstdio>
 #include <cstring>
 #include <functional>
+#include <future>
 #include <random>
 #include <thread>
 
@@ -27,7 +29,9 @@ bool is_filled(Range range, int value) {
 
 // Any touch outside a pin is fatal.
 struct Host {
-  explicit Host(std::size_t budget_pages = 16) {
+  explicit Host(std::size_t budget_pages = 16,
+                std::unique_ptr<Driver> driver = std::make_unique<HostDriver>())
+      : device(std::move(driver)) {
     const std::string path = "/proc/self/fd/" + std::to_string(fileno(spill));
     REQUIRE(device
                 .open({.budget = budget_pages * kPage,
@@ -48,7 +52,7 @@ struct Host {
   }
 
   std::FILE* spill = std::tmpfile();
-  Device device{std::make_unique<HostDriver>()};
+  Device device;
 };
 
 class Worker {
@@ -206,6 +210,69 @@ TEST_CASE_FIXTURE(Host, "a freed block keeps its frames until every stream has p
   }
   CHECK(device.pin({&everything, 1}, Patience::kNone).ok());
   CHECK(stats().pool.held_bytes == 0);
+  device.close();
+}
+
+TEST_CASE("a budget that cannot be met leaves another thread's request alone") {
+  // Each wait for a stream fails, when the test says so.
+  struct FailingDriver : HostDriver {
+    Status wait(NativeEvent event) override {
+      const std::size_t index = waits++;
+      if (index >= may_fail.size()) return HostDriver::wait(event);
+      may_fail[index].wait(false);
+      return {Failure::kMapping, EIO};
+    }
+    std::atomic<std::size_t> waits{0};
+    std::array<std::atomic<bool>, 2> may_fail{};
+  };
+  auto owner = std::make_unique<FailingDriver>();
+  FailingDriver& driver = *owner;
+  HostQueue queue;
+  Host host(16, std::move(owner));
+  Device& device = host.device;
+  StreamPoint point;
+  Block block;
+  REQUIRE(device.import_stream(address_of(&queue), point.stream).ok());
+  REQUIRE(device.allocate({.size = 10 * kPage}, block).ok());
+  const PinRequest request{block.range, Access::kWrite};
+  REQUIRE(device.pin({&request, 1}).ok());
+  queue.add_task();
+  REQUIRE(device.record(point.stream, point).ok());
+  device.unpin_after({&request, 1}, point);
+
+  std::vector<std::future<Outcome>> calls;
+  const auto start_lowering = [&](std::size_t pages) {
+    calls.push_back(
+        std::async(std::launch::async, [&, pages] { return device.set_budget(pages * kPage); }));
+    while (driver.waits < calls.size()) std::this_thread::yield();
+  };
+  const auto fail = [&](std::size_t index) {
+    driver.may_fail[index] = true;
+    driver.may_fail[index].notify_all();
+    CHECK(!calls[index].get().ok());
+  };
+
+  start_lowering(4);
+  SUBCASE("which succeeded") {
+    CHECK(device.set_budget(12 * kPage).ok());
+    fail(0);
+    CHECK(device.budget() == 12 * kPage);
+  }
+  SUBCASE("which fails later") {
+    start_lowering(6);
+    fail(0);
+    CHECK(device.budget() == 6 * kPage);
+    fail(1);
+    CHECK(device.budget() == 16 * kPage);
+  }
+  SUBCASE("which failed earlier") {
+    start_lowering(6);
+    fail(1);
+    CHECK(device.budget() == 4 * kPage);
+    fail(0);
+    CHECK(device.budget() == 16 * kPage);
+  }
+  queue.finish_task();
   device.close();
 }
 

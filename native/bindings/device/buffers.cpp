@@ -105,14 +105,14 @@ void attach(Handle& handle, Address start, nb::object memory, bool read_only, bo
   handle.read_only = read_only;
 }
 
-// False, with nothing done, for an adopted buffer unless the caller says that it is `settled`.
+// False, with nothing done, for a buffer with a home unless the caller says that it is `settled`.
 bool free_buffer(Handle& handle, bool settled) {
   if (handle.lease != nullptr && handle.lease->tenancy == nullptr) {  // freed by close()
     handle.lease.reset();
     return true;
   }
   if (handle.lease == nullptr || handle.lease->tenancy->device->is_forked()) handle.live();
-  if (handle.lease->origin == Origin::kAdopted && !settled) return false;
+  if (handle.lease->home.is_valid() && !settled) return false;
   const std::shared_ptr<Lease> last = std::move(handle.lease);
   return true;
 }
@@ -177,6 +177,19 @@ nb::list as_list(const std::vector<StreamPoint>& points) {
   return list;
 }
 
+// The offset of each page that is pinned, and whether it is dirty.
+nb::list pinned_pages(const Handle& handle) {
+  const std::shared_ptr<Lease> lease = handle.live();
+  const std::shared_ptr<Device> device = lease->tenancy->device;
+  nb::list pages;
+  if (lease->users == 0) return pages;
+  for (std::size_t offset = 0; offset < lease->size; offset += device->page_size()) {
+    const auto dirty = device->residency().is_dirty_if_pinned(lease->block.start + offset);
+    if (dirty) pages.append(nb::make_tuple(offset, *dirty));
+  }
+  return pages;
+}
+
 nb::object count_references(const Handle& handle, std::uint8_t change, std::uint32_t count) {
   const Lease& lease = *handle.live();
   const Outcome outcome = lease.tenancy->device->change_references(
@@ -222,6 +235,21 @@ void bind_buffers(nb::module_& module) {
       .def_ro("_persistent", &Handle::persistent)
       .def_ro("_read_only", &Handle::read_only)
       .def_ro("_stream", &Handle::stream)
+      .def_prop_rw(
+          "_home",
+          [](const Handle& self) {
+            return self.lease && self.lease->home.is_valid() ? self.lease->home : nb::none();
+          },
+          [](const Handle& self, nb::object home) { self.live()->home = std::move(home); })
+      .def("_pinned_pages", pinned_pages)
+      .def("_report_unpins",
+           [](const Handle& self, bool report) { self.live()->reports_unpins = report; })
+      .def("_set_dirty",
+           [](const Handle& self, std::size_t offset, bool dirty) {
+             self.core.require(with_range(self, [&](Device& device, Range range) {
+               return device.set_dirty(range.start + offset, dirty);
+             }));
+           })
       .def(
           "_has_memory",
           [](const Handle& self) { return self.lease && self.lease->tenancy && self.core.tenancy; })

@@ -49,6 +49,8 @@ Outcome Tenancy::end_leases() {
     }
     if (const Outcome ended = lease.end(); first_failure.ok()) first_failure = ended;
     if (lease.memory.is_valid()) memories.push_back(std::move(lease.memory));
+    // A group's member keeps its home, so that its replay can tell of writes that were not saved.
+    if (lease.origin == Origin::kAdopted) memories.push_back(std::move(lease.home));
   }
   return first_failure;
 }
@@ -125,14 +127,30 @@ Outcome Pin::acquire() {
   return {};
 }
 
+// A pin can end in a destructor, where there is nobody to raise an exception to.
+void Pin::report_unpin(Device& device, const Use& use, Range part) const {
+  if (!nb::is_alive()) return;
+  const nb::error_scope keeps_pending_exception;
+  try {
+    nb::object unsaved;
+    minding_exit([&] { unsaved = use->home.attr("before_unpin")(part.start, part.size, stream_); });
+    for (const nb::handle offset : unsaved) {
+      static_cast<void>(device.set_dirty(use->block.start + nb::cast<std::size_t>(offset), true));
+    }
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable(use->home);
+  }
+}
+
 void Pin::release() {
   const std::shared_ptr<Tenancy> tenancy = std::move(tenancy_);
   std::vector<Use> uses = std::move(uses_);
   if (!std::exchange(acquired_, false)) return;
+  Device& device = *tenancy->device;
   for (std::size_t index = 0; index < uses.size(); ++index) {
+    if (uses[index]->reports_unpins) report_unpin(device, uses[index], requests_[index].range);
     uses[index]->pinned_bytes -= requests_[index].range.size;
   }
-  Device& device = *tenancy->device;
   StreamPoint point;
   if (stream_ != kNoStream && device.record(stream_, point).refusal == Refusal::kClosed) {
     // Somebody else's stream outlives the device, and may have new work on these pages.

@@ -62,7 +62,9 @@ class Lease {
   std::size_t users = 0;
   std::size_t pinned_bytes = 0;
   nb::object name, tag;
-  nb::object memory;  // adopted or borrowed
+  nb::object memory;            // adopted or borrowed
+  nb::object home;              // Python's Home, if the caller's memory is kept up to date
+  bool reports_unpins = false;  // to the home
   Lease* older;
   Lease* newer = nullptr;
 };
@@ -101,6 +103,8 @@ class Pin {
   void release();
 
  private:
+  void report_unpin(Device& device, const Use& use, Range part) const;
+
   std::shared_ptr<Tenancy> tenancy_;
   StreamId stream_;
   std::vector<Use> uses_;

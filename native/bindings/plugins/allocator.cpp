@@ -80,18 +80,28 @@ StreamId Allocator::number_of(NativeStream stream) {
 
 // Waits until no stream uses a freed block.
 Outcome Allocator::settle() {
-  std::vector<Tenant> leaving;
-  {
-    const Locked locked(lock_);
-    leaving.swap(quarantine_);
-    quarantined_bytes_ = 0;
-  }
-  if (!leaving.empty()) {
-    EBBTIDE_CHECK(device_->driver().wait_for_all_streams());
-    const Locked locked(lock_);
-    for (Tenant& tenant : leaving) retire(tenant);
-  }
+  EBBTIDE_CHECK(drain_quarantine());
   return device_->synchronize();
+}
+
+// One thread at a time, so that none gives up for want of the blocks that another is about to free.
+// They stay on the list until the wait has succeeded.
+Outcome Allocator::drain_quarantine() {
+  if (device_->is_forked()) return Refusal::kForked;
+  const Locked draining(drain_lock_);
+  const Locked locked(lock_);
+  const std::size_t count = quarantine_.size();  // the wait does not cover later ones
+  if (count == 0) return {};
+  {
+    const Unlocked unlocked(lock_);
+    EBBTIDE_CHECK(device_->driver().wait_for_all_streams());
+  }
+  for (std::size_t left = count; left != 0; --left) {
+    quarantined_bytes_ -= quarantine_.front().whole.range.size;
+    retire(quarantine_.front());
+    quarantine_.pop_front();
+  }
+  return {};
 }
 
 Address Allocator::allocate(std::size_t size, NativeStream stream) {

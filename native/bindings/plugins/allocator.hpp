@@ -8,6 +8,7 @@
 // Thread-safe. The lock comes before the device's, and nothing here calls Python.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <stdexcept>
 
@@ -71,6 +72,7 @@ class Allocator {
   void check(Outcome outcome);
   StreamId number_of(NativeStream stream);
   Outcome settle();
+  Outcome drain_quarantine();
 
   // These need the lock.
   Tenant* tenant_at(Address address);
@@ -79,9 +81,10 @@ class Allocator {
 
   std::shared_ptr<Device> device_;
   std::string name_;
+  Mutex drain_lock_;  // comes before the other
   Mutex lock_;
   std::map<Address, Tenant> tenants_;
-  std::vector<Tenant> quarantine_;  // freed, but unknown streams may still use them
+  std::deque<Tenant> quarantine_;  // freed, but unknown streams may still use them
   std::size_t quarantined_bytes_ = 0;
   bool paging_ = false;
 };
