@@ -29,7 +29,7 @@ def program(name: str, *flags: Word) -> Path:
     require(COMPILER, "--version")
     output = Path(tempfile.mkdtemp(dir=_build_directory()), name)
     source = SOURCES / f"{name}.c"
-    run([COMPILER, *_FLAGS, "-o", output, source, *flags, "-ldl", "-lrt"]).succeeded()
+    run([COMPILER, *_FLAGS, "-o", output, source, *flags, "-ldl", "-lm", "-lrt"]).succeeded()
     return output
 
 

@@ -2,6 +2,8 @@
 
 import ctypes.util
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -211,13 +213,42 @@ def test_the_cxx_runtime_goes_before_another_allocator():
     assert preload == f"{guest}:libstdc++.so.6:libjemalloc.so.2"
 
 
-@pytest.mark.parametrize("folder", ["with space", "with:colon"])
-def test_the_guest_loads_from_a_path_that_ld_preload_cannot_spell(tmp_path, folder):
-    (tmp_path / folder).mkdir()
-    link = tmp_path / folder / "libebbtide.so"
-    link.symlink_to(find_guest())
-    outcome = run(["cat", "/proc/self/maps"], env=with_guest({}, link)).succeeded()
-    assert "libebbtide.so" in outcome.stdout
+@pytest.fixture(params=["with space", "with:colon", "with$LIB"])
+def unspellable_guest(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    (tmp_path / request.param).mkdir()
+    return Path(shutil.copy(find_guest(), tmp_path / request.param))
+
+
+def test_the_guest_loads_from_a_path_that_ld_preload_cannot_spell(unspellable_guest):
+    """The launcher has ended, and each program in the chain still gets the guest just once."""
+    launcher = code(f"""
+        from pathlib import Path
+        from ebbtide._preload import with_guest
+
+        print(with_guest({{}}, Path({str(unspellable_guest)!r}))["LD_PRELOAD"])
+    """)
+    preload = run_stock(*launcher).succeeded().stdout.strip()
+    env = {"LD_PRELOAD": preload, "EBBTIDE_JOB": "1:65536:/nonexistent"}
+    outcome = run(["env", "env", "sh", "-c", "echo $LD_PRELOAD; cat /proc/self/maps"], env=env)
+    assert (outcome.stdout.splitlines()[0], outcome.stderr) == (preload, "")
+    assert str(unspellable_guest) in outcome.stdout
+
+
+def test_the_guest_is_not_linked_where_others_can_write(unspellable_guest, tmp_path):
+    links = tmp_path / f"ebbtide-{os.geteuid()}"
+    links.mkdir()
+    links.chmod(0o777)
+    link = Path(with_guest({}, unspellable_guest)["LD_PRELOAD"])
+    assert link.resolve() == unspellable_guest.resolve()
+    assert not any(links.iterdir())
+    shutil.rmtree(link.parent)
+
+
+def test_a_preload_with_a_similar_name_is_not_taken_for_the_guest(tmp_path):
+    other = tmp_path / "libebbtide.so.notes"
+    outcome = run_ebbtide("--", "env", f"LD_PRELOAD={other}", "printenv", "LD_PRELOAD", budget="64M")
+    assert outcome.stdout == f"{find_guest()}:{other}\n"
 
 
 def test_a_static_program_runs_with_a_warning(tmp_path):

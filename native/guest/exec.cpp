@@ -41,6 +41,21 @@ const char* value_of(List environment, std::string_view name) {
   return value;
 }
 
+std::string_view file_name(std::string_view path) {
+  path.remove_prefix(path.rfind('/') + 1);
+  return path;
+}
+
+// A copy from another directory counts too: it is that of a launcher inside the job.
+bool names_guest(std::string_view preload) {
+  while (!preload.empty()) {
+    const std::size_t length = std::min(preload.find_first_of(" :"), preload.size());
+    if (file_name({preload.data(), length}) == file_name(own_path)) return true;
+    preload.remove_prefix(std::min(length + 1, preload.size()));
+  }
+  return false;
+}
+
 bool has_managed(List list) {
   return is_managed(list) || std::ranges::any_of(entries(list), is_managed);
 }
@@ -52,7 +67,7 @@ class Launch {
       : path(given_path), arguments(given_arguments), environment(given_environment) {
     if (job_reference() == nullptr) return;
     preload_ = value_of(environment, kPreload);
-    lacks_preload_ = preload_ == nullptr || std::strstr(preload_, "libebbtide") == nullptr;
+    lacks_preload_ = preload_ == nullptr || !names_guest(preload_);
     lacks_job_ = value_of(environment, kJobVariable) == nullptr;
     if (!lacks_preload_ && !lacks_job_ && !is_managed(path) && !has_managed(arguments) &&
         !has_managed(environment)) {

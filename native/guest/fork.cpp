@@ -8,6 +8,7 @@
 #include "guest/guest.hpp"
 #include "guest/hook.hpp"
 #include "guest/report.hpp"
+#include "guest/signal_deferral.hpp"
 #include "guest/signal_stacks.hpp"
 #include "guest/signals.hpp"
 
@@ -23,18 +24,21 @@ namespace {
 constinit Mutex joining;
 std::uint32_t generation = 0;
 // Both belong to the holder of `joining`.
-constinit std::optional<SignalsBlocked> blocked;
+KernelMask mask_before_fork = 0;
 Status prepared;
 
 void prepare() {
   // fork() takes this after us, and its holder may be waiting for a thread that faults.
   lock_streams();
+  // No handler may run on top of the locks below, since it could fork or allocate.
+  const KernelMask mask = block_signals(kAllButFaults);
   joining.lock();
+  mask_before_fork = mask;
   if (!has_joined()) return;
   Guest& self = guest();
   self.mappings.lock().lock();
   self.heap().lock().lock();
-  blocked.emplace();
+  block_signals(mask_of(SIGSEGV));
   require_attended();
   // A Python child soon copies part of its parent's objects, just by counting references.
   const Row& row = self.residency.row();
@@ -42,36 +46,41 @@ void prepare() {
   prepared = self.residency.before_fork(std::min<std::int64_t>(unpageable / 8, 32 * kMiB));
 }
 
-void unlock_all() {
+// Returns the mask to set once nothing is held.
+KernelMask unlock_all() {
   if (has_joined()) {
     guest().heap().lock().unlock();
     guest().mappings.lock().unlock();
-    blocked.reset();
   }
+  const KernelMask mask = mask_before_fork;
   joining.unlock();
+  return mask;
 }
 
 void resume_parent() {
   if (has_joined()) guest().residency.after_fork_in_parent();
-  unlock_all();
+  const KernelMask mask = unlock_all();
   unlock_streams();
+  set_kernel_mask(mask);
 }
 
 void resume_child() {
   ++generation;
   own_signals_in_child();
+  restart_deferral_in_child();
   SignalStack::keep_only_callers();
   if (has_joined()) {
     require(prepared);
     Guest& self = guest();
-    self.is_attended[0] = true;
+    require(self.fork_mark.set());
     self.residency.after_fork_in_child();
     self.heap().start_child();
     self.keeper.reset_in_child();
     ++self.ledger.totals().processes;
   }
-  unlock_all();
+  const KernelMask mask = unlock_all();
   reset_streams_lock();
+  set_kernel_mask(mask);
 }
 
 using Handler = void (*)();

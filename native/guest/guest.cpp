@@ -3,8 +3,6 @@
 #include <gnu/libc-version.h>
 #include <link.h>
 #include <sys/auxv.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -84,9 +82,7 @@ Status open_backend(Guest& self) {
 Status open(Guest& self, const Reference& job) {
   EBBTIDE_TRY(self.ledger.open(job.path, job.inode));
   EBBTIDE_TRY(open_backend(self));
-  if (!self.is_attended.grow(1)) return {Failure::kMapping, ENOMEM};
-  self.is_attended[0] = true;
-  sys::call(SYS_madvise, self.is_attended.data(), 1, MADV_WIPEONFORK);
+  EBBTIDE_TRY(self.fork_mark.set());
   constexpr std::size_t kTortureFrames = 1024;
   EBBTIDE_TRY(self.residency.open({.serves_faults = true,
                                    .floor = kFloorFrames,
@@ -116,7 +112,7 @@ void prepare_for_job() {
   Ledger::greet(job->path, job->inode);
   find_libc_code();
   remember_preload();
-  install_fault_handler();
+  install_signal_handlers();
   attend_thread();
   install_fork_handlers();
   smallest_managed = job->smallest_managed;

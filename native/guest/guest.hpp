@@ -3,10 +3,12 @@
 // Locks, outermost first: libc's list of streams (only at a fork), the file mappings' lock, the
 // pool lock, then the residency engine's. The fault handler takes only the last, so it may
 // interrupt a holder of the others; every other way into the engine blocks signals (EngineCall).
+// The program's handlers never run on top of these or of the next allocator's (SignalsDeferred).
 #pragma once
 
 #include "backend/host_backend.hpp"
 #include "guest/file_mappings.hpp"
+#include "guest/fork_mark.hpp"
 #include "guest/heap.hpp"
 #include "guest/keeper.hpp"
 #include "residency/residency.hpp"
@@ -21,8 +23,7 @@ struct Guest {
   std::optional<Heap> opened_heap;
   FileMappings mappings;
   Keeper keeper{*this};
-  // Wiped by the kernel in any child, and set again only by our fork handler.
-  MappedArray<bool> is_attended;
+  ForkMark fork_mark;
 
   Heap& heap() { return *opened_heap; }  // NOLINT(bugprone-unchecked-optional-access)
   const JobSettings& settings() const { return ledger.settings(); }

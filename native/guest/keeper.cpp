@@ -43,7 +43,7 @@ thread_local constinit std::size_t middling_bytes = 0;
 
 void check_unmanaged() {
   unmeasured_bytes = 0;
-  if (has_joined() && guest().is_attended[0]) guest().keeper.check();
+  if (has_joined() && guest().fork_mark.is_set()) guest().keeper.check();
   middling_bytes = 0;
 }
 

@@ -1,9 +1,14 @@
 // The malloc family. Large blocks are managed; the rest go to the next allocator.
+//
+// Every way into either allocator defers signals, so that no handler runs on top of their locks.
+#include <malloc.h>
+
 #include <algorithm>
 #include <cstring>
 
 #include "guest/guest.hpp"
 #include "guest/hook.hpp"
+#include "guest/signal_deferral.hpp"
 
 #define CALLER __builtin_return_address(0)
 
@@ -65,11 +70,13 @@ void* reallocate(void* block, std::size_t size, const void* caller);
 }  // namespace
 
 HOOK(void*, malloc, (std::size_t size)) {
+  const SignalsDeferred deferred;
   if (Heap* heap = heap_for(size, CALLER)) return allocate(*heap, size);
   return is_ready(link_malloc) ? NEXT(malloc)(size) : bootstrap.allocate(size);
 }
 
 HOOK(void*, calloc, (std::size_t count, std::size_t each)) {
+  const SignalsDeferred deferred;
   std::size_t size = 0;
   if (__builtin_mul_overflow(count, each, &size)) return or_no_memory(nullptr);
   if (Heap* heap = heap_for(size, CALLER)) return or_no_memory(heap->allocate_zeros(size));
@@ -77,6 +84,7 @@ HOOK(void*, calloc, (std::size_t count, std::size_t each)) {
 }
 
 HOOK(void, free, (void* block)) {
+  const SignalsDeferred deferred;
   if (is_managed(block)) [[unlikely]] {
     guest().heap().free(block);
   } else if (!bootstrap.owns(block) && is_ready(link_free)) {
@@ -89,6 +97,7 @@ HOOK(void, free_sized, (void* block, std::size_t)) { hook_free(block); }
 HOOK(void, free_aligned_sized, (void* block, std::size_t, std::size_t)) { hook_free(block); }
 
 HOOK(std::size_t, malloc_usable_size, (void* block)) {
+  const SignalsDeferred deferred;
   if (is_managed(block)) return guest().heap().size_of(block);
   return bootstrap.owns(block) ? bootstrap.bytes_after(block) : NEXT(malloc_usable_size)(block);
 }
@@ -102,6 +111,7 @@ HOOK(void*, reallocarray, (void* block, std::size_t count, std::size_t each)) {
 }
 
 HOOK(int, posix_memalign, (void** result, std::size_t alignment, std::size_t size)) {
+  const SignalsDeferred deferred;
   if (!std::has_single_bit(alignment) || alignment < sizeof(void*)) return EINVAL;
   Heap* heap = heap_for(size, CALLER);
   if (heap == nullptr) return NEXT(posix_memalign)(result, alignment, size);
@@ -112,6 +122,7 @@ HOOK(int, posix_memalign, (void** result, std::size_t alignment, std::size_t siz
 }
 
 HOOK(void*, aligned_alloc, (std::size_t alignment, std::size_t size)) {
+  const SignalsDeferred deferred;
   Heap* heap = std::has_single_bit(alignment) ? heap_for(size, CALLER) : nullptr;
   return heap != nullptr ? allocate(*heap, size, alignment) : NEXT(aligned_alloc)(alignment, size);
 }
@@ -128,13 +139,29 @@ HOOK(void*, pvalloc, (std::size_t size)) {
 }
 
 HOOK(int, malloc_trim, (std::size_t pad)) {
+  const SignalsDeferred deferred;
   const bool released = has_joined() && EngineCall()->release_spare(SIZE_MAX) != 0;
   return NEXT(malloc_trim)(pad) | static_cast<int>(released);
 }
 
+// These only lock the next allocator's arenas.
+#define HOOK_DEFERRING(result, name, parameters, arguments) \
+  HOOK(result, name, parameters) {                          \
+    const SignalsDeferred deferred;                         \
+    return NEXT(name) arguments;                            \
+  }
+HOOK_DEFERRING(int, mallopt, (int option, int value), (option, value))
+HOOK_DEFERRING(int, malloc_info, (int options, FILE* stream), (options, stream))
+HOOK_DEFERRING(void, malloc_stats, (), ())
+HOOK_DEFERRING(struct mallinfo, mallinfo, (), ())
+#if __GLIBC_PREREQ(2, 33)
+HOOK_DEFERRING(struct mallinfo2, mallinfo2, (), ())
+#endif
+
 namespace {
 
 void* allocate_aligned(std::size_t alignment, std::size_t size, const void* caller) {
+  const SignalsDeferred deferred;
   Heap* heap = alignment <= SIZE_MAX / 2 ? heap_for(size, caller) : nullptr;
   return heap != nullptr ? allocate(*heap, size, std::bit_ceil(alignment))
                          : NEXT(memalign)(alignment, size);
@@ -142,6 +169,7 @@ void* allocate_aligned(std::size_t alignment, std::size_t size, const void* call
 
 // A block moves to the heap when it grows past the threshold, and back when it shrinks.
 void* reallocate(void* block, std::size_t size, const void* caller) {
+  const SignalsDeferred deferred;
   const bool managed = is_managed(block);
   Heap* heap = heap_for(size, managed ? nullptr : caller);
   if (!managed && heap == nullptr && !bootstrap.owns(block)) return NEXT(realloc)(block, size);

@@ -45,7 +45,7 @@ std::size_t size_at(char letter, const Words& words, const void* pointer) {
 
 __attribute__((noinline)) long call_pinned(Function next, std::string_view shape, Words words) {
   Pins pins;
-  std::optional<OpenMask> mask;
+  std::optional<WaitMask> mask;
   for (std::size_t index = 0; index < shape.size(); ++index) {
     const void* pointer = bytes_at(words[index]);
     const char letter = shape[index];

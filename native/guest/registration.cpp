@@ -13,8 +13,6 @@
 #include "guest/hook.hpp"
 #include "guest/pins.hpp"
 #include "guest/report.hpp"
-#include "guest/signal_stacks.hpp"
-#include "guest/threads.hpp"
 
 namespace ebbtide::guest {
 namespace {
@@ -122,17 +120,6 @@ HOOK(int, pthread_mutex_init, (pthread_mutex_t * mutex, const pthread_mutexattr_
 HOOK(int, pthread_attr_setstack, (pthread_attr_t * attributes, void* start, size_t size)) {
   if (!wire(start, size, "a thread's stack")) return ENOMEM;
   return NEXT(pthread_attr_setstack)(attributes, start, size);
-}
-
-HOOK(int, sigaltstack, (const stack_t* stack, stack_t* old)) {
-  Pins pins(stack, sizeof *stack);
-  pins.add(old, sizeof *old);
-  const bool enables = stack != nullptr && (stack->ss_flags & SS_DISABLE) == 0;
-  if (enables && !wire(stack->ss_sp, stack->ss_size, "a signal stack")) return fail(ENOMEM);
-  if (NEXT(sigaltstack)(stack, old) != 0) return -1;
-  if (old != nullptr && SignalStack::find(*old) != nullptr) *old = {nullptr, SS_DISABLE, 0};
-  if (is_in_job()) SignalStack::ensure();
-  return 0;
 }
 
 HOOK(void, makecontext, (ucontext_t * context, void (*body)(), int count, ...)) {

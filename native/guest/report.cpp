@@ -74,7 +74,7 @@ void stop(Text& line) {
 }
 
 void require_attended() {
-  if (guest().is_attended[0]) return;
+  if (guest().fork_mark.is_set()) return;
   Text line;
   stop(line << "ebbtide: stopped: a child made by clone() or _Fork() needs paged memory. Only "
                "fork() gives a child its own; use that, or exec at once.");

@@ -36,7 +36,7 @@ void expect_shared_memory(int descriptor, std::size_t size) {
   if (size < kNotable || job_reference() == nullptr) return;
   const std::size_t bytes = unfilled_bytes(descriptor, size);
   if (bytes < kNotable) return;
-  if (Guest* self = join(); self != nullptr && self->is_attended[0]) self->keeper.expect(bytes);
+  if (Guest* self = join(); self != nullptr && self->fork_mark.is_set()) self->keeper.expect(bytes);
 }
 
 // These fill a file in tmpfs at once. PyTorch calls one before it maps a shared tensor.

@@ -10,6 +10,7 @@
 #include "guest/guest.hpp"
 #include "guest/hook.hpp"
 #include "guest/report.hpp"
+#include "guest/signal_frames.hpp"
 #include "guest/threads.hpp"
 
 namespace ebbtide::guest {
@@ -19,11 +20,12 @@ constexpr int kStandIn = SIGSTKFLT;
 
 thread_local constinit bool believes_blocked = false;  // only for what the program reads back
 thread_local constinit bool handles_crash = false;     // stale after a jump out of the handler
+thread_local constinit std::optional<KernelMask> wait_mask;
 
-KernelMask kernel_mask(const sigset_t& mask) {
-  KernelMask bits = 0;
-  std::memcpy(&bits, &mask, sizeof bits);
-  return bits;
+KernelMask change_mask(int how, KernelMask mask) {
+  KernelMask old = 0;
+  sys::call(SYS_rt_sigprocmask, how, &mask, &old, sizeof mask);
+  return old;
 }
 
 using SetMask = int (*)(int, const sigset_t*, sigset_t*);
@@ -44,20 +46,15 @@ int set_mask(SetMask next, int how, const sigset_t* mask, sigset_t* old) {
 
 int without_segv(int mask) { return mask & ~static_cast<int>(mask_of(SIGSEGV)); }
 
-void unblock_segv(KernelMask* old) {
-  const KernelMask segv = mask_of(SIGSEGV);
-  sys::call(SYS_rt_sigprocmask, SIG_UNBLOCK, &segv, old, sizeof segv);
-}
-
-// libc runs a timer's callback with every signal blocked. A callback has no argument to spare, so
-// each distinct function gets an entry point of its own.
+// libc runs callbacks on threads of its own, and a timer's with every signal blocked. A callback
+// has no argument to spare, so each distinct function gets an entry point of its own.
 using Callback = void (*)(sigval);
 constexpr std::size_t kMostCallbacks = 64;
 std::array<std::atomic<Callback>, kMostCallbacks> callbacks;
 
 template <std::size_t kIndex>
 void enter_callback(sigval value) {
-  unblock_segv(nullptr);
+  change_mask(SIG_UNBLOCK, mask_of(SIGSEGV));
   attend_thread();
   callbacks[kIndex].load()(value);
 }
@@ -76,7 +73,36 @@ Callback entry_for(Callback callback) {
   return nullptr;
 }
 
+// Calls `request` with a copy of the event that names our entry point.
+template <class Request>
+int with_own_callback(const sigevent* event, int refusal, Request request) {
+  if (event == nullptr || !is_in_job()) return request(event);
+  sigevent copy = *event;
+  if (copy.sigev_notify == SIGEV_THREAD) {
+    copy.sigev_notify_function = entry_for(event->sigev_notify_function);
+    if (copy.sigev_notify_function == nullptr) {
+      static std::atomic<bool> said;
+      say_once(said,
+               "refused a SIGEV_THREAD callback: a process may have 64 different ones for its "
+               "timers and message queues.");
+      return fail(refusal);
+    }
+  }
+  return request(&copy);
+}
+
 }  // namespace
+
+KernelMask kernel_part(const sigset_t& mask) {
+  KernelMask bits = 0;
+  std::memcpy(&bits, &mask, sizeof bits);
+  return bits;
+}
+
+void set_kernel_part(sigset_t& mask, KernelMask bits) { std::memcpy(&mask, &bits, sizeof bits); }
+
+KernelMask set_kernel_mask(KernelMask mask) { return change_mask(SIG_SETMASK, mask); }
+KernelMask block_signals(KernelMask mask) { return change_mask(SIG_BLOCK, mask); }
 
 // Only the part that the kernel reads, which is all that syscall() is given.
 OpenMask::OpenMask(const sigset_t* mask) : given_(mask != nullptr) {
@@ -85,23 +111,40 @@ OpenMask::OpenMask(const sigset_t* mask) : given_(mask != nullptr) {
   sigdelset(&copy_, SIGSEGV);
 }
 
+WaitMask::WaitMask(const sigset_t* mask) : OpenMask(mask) {
+  if (mask != nullptr) wait_mask = kernel_part(*mask);
+}
+
+WaitMask::~WaitMask() { wait_mask.reset(); }
+
+KernelMask mask_at_arrival(const ucontext_t& context) {
+  const KernelMask shown = kernel_part(context.uc_sigmask);
+  return ended_a_call(context) ? std::exchange(wait_mask, std::nullopt).value_or(shown) : shown;
+}
+
 void open_inherited_mask() {
-  KernelMask inherited = 0;
-  unblock_segv(&inherited);
-  believes_blocked = (inherited & mask_of(SIGSEGV)) != 0;
+  believes_blocked = (change_mask(SIG_UNBLOCK, mask_of(SIGSEGV)) & mask_of(SIGSEGV)) != 0;
 }
 
-CrashInHand::CrashInHand(const sigset_t& interrupted, const struct sigaction& action)
-    : outer_(std::exchange(handles_crash, (action.sa_flags & SA_NODEFER) == 0)) {
-  KernelMask mask = (kernel_mask(interrupted) | kernel_mask(action.sa_mask)) & ~mask_of(SIGSEGV);
-  if (handles_crash) mask |= mask_of(kStandIn);
-  sys::call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, nullptr, sizeof mask);
+HandlerMask::HandlerMask(int signal, KernelMask mask)
+    : handled_crash_(handles_crash),
+      believed_blocked_(believes_blocked),
+      wait_mask_(std::exchange(wait_mask, std::nullopt)) {
+  if (signal == SIGSEGV) {
+    handles_crash = (mask & mask_of(SIGSEGV)) != 0;
+    if (handles_crash) mask |= mask_of(kStandIn);
+  }
+  set_kernel_mask(mask & ~mask_of(SIGSEGV));
 }
 
-CrashInHand::~CrashInHand() { handles_crash = outer_; }
+HandlerMask::~HandlerMask() {
+  handles_crash = handled_crash_;
+  believes_blocked = believed_blocked_;
+  wait_mask = wait_mask_;
+}
 
-bool CrashInHand::was_interrupted(const sigset_t& interrupted) {
-  return handles_crash && (kernel_mask(interrupted) & mask_of(kStandIn)) != 0;
+bool HandlerMask::is_crash_in_hand(const sigset_t& interrupted) {
+  return handles_crash && (kernel_part(interrupted) & mask_of(kStandIn)) != 0;
 }
 
 HOOK(int, sigprocmask, (int how, const sigset_t* mask, sigset_t* old)) {
@@ -113,24 +156,18 @@ HOOK(int, pthread_sigmask, (int how, const sigset_t* mask, sigset_t* old)) {
 HOOK(int, sigblock, (int mask)) { return NEXT(sigblock)(without_segv(mask)); }
 HOOK(int, sigsetmask, (int mask)) { return NEXT(sigsetmask)(without_segv(mask)); }
 HOOK(int, sighold, (int signal)) { return signal == SIGSEGV ? 0 : NEXT(sighold)(signal); }
-HOOK(int, sigsuspend, (const sigset_t* mask)) { return NEXT(sigsuspend)(OpenMask(mask).get()); }
+HOOK(int, sigsuspend, (const sigset_t* mask)) { return NEXT(sigsuspend)(WaitMask(mask).get()); }
 HOOK(int, pthread_attr_setsigmask_np, (pthread_attr_t * attributes, const sigset_t* mask)) {
   return NEXT(pthread_attr_setsigmask_np)(attributes, OpenMask(mask).get());
 }
 
 HOOK(int, timer_create, (clockid_t clock, const sigevent* event, timer_t* timer)) {
-  if (event == nullptr || job_reference() == nullptr)
-    return NEXT(timer_create)(clock, event, timer);
-  sigevent copy = *event;
-  if (copy.sigev_notify == SIGEV_THREAD) {
-    copy.sigev_notify_function = entry_for(event->sigev_notify_function);
-    if (copy.sigev_notify_function == nullptr) {
-      static std::atomic<bool> said;
-      say_once(said, "refused timer_create(): a process may have 64 different timer callbacks.");
-      return fail(EAGAIN);
-    }
-  }
-  return NEXT(timer_create)(clock, &copy, timer);
+  return with_own_callback(
+      event, EAGAIN, [&](const sigevent* own) { return NEXT(timer_create)(clock, own, timer); });
+}
+HOOK(int, mq_notify, (int queue, const sigevent* event)) {
+  return with_own_callback(event, ENOMEM,
+                           [&](const sigevent* own) { return NEXT(mq_notify)(queue, own); });
 }
 
 }  // namespace ebbtide::guest

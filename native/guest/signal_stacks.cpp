@@ -108,6 +108,8 @@ SignalStack* SignalStack::take_free() {
         sys::call(SYS_madvise, guard.start, guard.size, kInstallGuard);
         stack.range_ = {guard.end(), stride() - guard.size};
       }
+      stack.programs = {};
+      stack.is_moving_frame = false;
       return &stack;
     }
   }
@@ -171,6 +173,8 @@ void SignalStack::install() {
   const stack_t stack = for_kernel();
   sys::gate(SYS_sigaltstack, &stack, nullptr);
 }
+
+bool SignalStack::is_callers() const { return thread_ == own_thread(); }
 
 void SignalStack::release() { thread_ = kFree; }
 

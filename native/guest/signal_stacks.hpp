@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "base/units.hpp"
+#include "guest/program_signal_stack.hpp"
 
 namespace ebbtide::guest {
 
@@ -32,9 +33,14 @@ class SignalStack {
 
   // Frees the pages that frames have touched. The stack stays usable.
   void trim() const;
+  // False in a child that has inherited the stack without the fork handlers.
+  bool is_callers() const;
   Range range() const { return range_; }
   stack_t for_kernel() const { return {bytes_at(range_.start), 0, range_.size}; }
 
+  ProgramSignalStack programs;
+  // A fault that cannot be served meanwhile means that the frame has no place to go.
+  std::atomic<bool> is_moving_frame;
   // What the thread was asked to run, from its creation to its start.
   void* body;
   void* argument;

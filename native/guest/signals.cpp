@@ -3,141 +3,247 @@
 #include <sys/syscall.h>
 #include <ucontext.h>
 
-#include <cstring>
-
 #include "guest/guest.hpp"
 #include "guest/hook.hpp"
 #include "guest/report.hpp"
+#include "guest/signal_deferral.hpp"
+#include "guest/signal_delivery.hpp"
+#include "guest/signal_frames.hpp"
+#include "guest/signal_stacks.hpp"
 
 namespace ebbtide::guest {
 namespace {
 
 using Action = struct sigaction;
 
-// The program's SIGSEGV action. Written to a fresh entry each time, so that readers need no lock.
+constexpr int kLastSignal = 64;
+
+// Written to a fresh entry each time, so that readers need no lock.
 class ProgramAction {
  public:
-  Action get() const { return entries_[current_]; }
-  void set(const Action& action) {
+  KernelAction get() const { return entries_[current_]; }
+  void set(const KernelAction& action) {
     const std::size_t entry = ++written_ % entries_.size();
     entries_[entry] = action;
+    entries_[entry].mask &= ~kUnblockable;
     current_ = entry;
   }
 
  private:
-  std::array<Action, 16> entries_{};
+  std::array<KernelAction, 16> entries_{};
   std::atomic<std::size_t> written_{0};
   std::atomic<std::size_t> current_{0};
 };
 
-constinit ProgramAction program_action;
-std::atomic<long> owner{0};  // the process whose action that is; 0 until the handler is installed
+// For SIGSEGV, the program's action. For the others, its last one that named a function: the kernel
+// knows whether that still holds, and a signal that is on its way always finds a function.
+constinit std::array<ProgramAction, kLastSignal + 1> program_actions;
+std::atomic<long> owner{0};  // the process whose actions those are; 0 until ours are installed
+std::atomic<KernelMask> interrupting{0};  // as chosen by siginterrupt()
 thread_local constinit Faulter faulter{};
 
-int set_real_action(int signal, const Action* action, Action* old);
+bool is_function(sighandler_t handler) { return handler != SIG_DFL && handler != SIG_IGN; }
 
-std::optional<Access> reported_access([[maybe_unused]] const ucontext_t& context) {
-#ifdef __x86_64__
-  constexpr greg_t kWriteBit = 2;
-  return (context.uc_mcontext.gregs[REG_ERR] & kWriteBit) != 0 ? Access::kWrite : Access::kRead;
-#else
-  return std::nullopt;
-#endif
+sighandler_t as_plain(void (*handler)(int, siginfo_t*, void*)) {
+  return reinterpret_cast<sighandler_t>(reinterpret_cast<void*>(handler));
+}
+
+Delivery delivery_of(int signal, const KernelAction& action, const ucontext_t& context) {
+  KernelMask mask = (mask_at_arrival(context) | action.mask) & ~mask_of(SIGSEGV);
+  if ((action.flags & SA_NODEFER) == 0) mask |= mask_of(signal);
+  return {signal, action.handler, (action.flags & SA_ONSTACK) != 0, mask};
+}
+
+// For a thread that nothing has told us of, or that has removed its stack past our hooks.
+void ensure_signal_stack(ucontext_t& context) {
+  if (context.uc_stack.ss_size != 0) return;
+  if (const SignalStack* stack = SignalStack::ensure()) context.uc_stack = stack->for_kernel();
+}
+
+void call_in_place(int signal, siginfo_t* info, void* context) {
+  const sighandler_t handler = program_actions[signal].get().handler;
+  if (!is_function(handler)) return;
+  reinterpret_cast<decltype(&call_in_place)>(reinterpret_cast<void*>(handler))(signal, info,
+                                                                               context);
+}
+
+// Runs with every signal but SIGSEGV blocked.
+void on_signal(int signal, siginfo_t* info, void* raw_context) {
+  if (!IS_CALLED_BY_KERNEL(raw_context)) return call_in_place(signal, info, raw_context);
+  auto* context = static_cast<ucontext_t*>(raw_context);
+  ensure_signal_stack(*context);
+  const Delivery delivery = delivery_of(signal, program_actions[signal].get(), *context);
+  if (!defer(delivery, *info, *context)) deliver(delivery, info, context);
 }
 
 // Does what the kernel would have done without us.
-__attribute__((noinline)) void deliver(siginfo_t* info, ucontext_t* context) {
-  const Action action = program_action.get();
+__attribute__((noinline)) void pass_on_segv(siginfo_t* info, ucontext_t* context,
+                                            bool is_called_by_kernel) {
+  if (const std::optional<Delivery> deferred = take_deferred(*info, *context)) {
+    return deliver(*deferred, info, context);
+  }
+  const KernelAction action = program_actions[SIGSEGV].get();
   const bool was_sent = info->si_code <= 0;
-  if (action.sa_handler == SIG_IGN && was_sent) return;
-  if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN ||
-      (!was_sent && CrashInHand::was_interrupted(context->uc_sigmask))) {
-    const Action fatal{};
-    set_real_action(SIGSEGV, &fatal, nullptr);
-    // A fault would repeat by itself, unless its page came to life meanwhile.
-    sys::call(SYS_rt_tgsigqueueinfo, sys::call(SYS_getpid), sys::call(SYS_gettid), SIGSEGV, info);
-    return;
+  if (action.handler == SIG_IGN && was_sent) return;
+  if (!is_function(action.handler) ||
+      (!was_sent && HandlerMask::is_crash_in_hand(context->uc_sigmask))) {
+    return crash(info, context);
   }
-  if ((action.sa_flags & SA_RESETHAND) != 0) program_action.set({});
-  const CrashInHand in_hand(context->uc_sigmask, action);
-  if ((action.sa_flags & SA_SIGINFO) != 0) {
-    action.sa_sigaction(SIGSEGV, info, context);
-  } else {
-    action.sa_handler(SIGSEGV);
-  }
+  if (!is_called_by_kernel) return call_in_place(SIGSEGV, info, context);
+  if ((action.flags & SA_RESETHAND) != 0) program_actions[SIGSEGV].set({});
+  deliver(delivery_of(SIGSEGV, action, *context), info, context);
 }
 
-// Runs with every signal blocked, perhaps on a small alternate stack.
+// False if the signal is not the pager's. The kernel gives a handler fresh floating-point state and
+// puts back the thread's, so only errno is left to keep.
+bool serve(const siginfo_t& info, const ucontext_t& context) {
+  if (info.si_code <= 0 || !is_managed(info.si_addr)) return false;
+  const sys::KeepErrno keep;
+  require_attended();
+  std::optional<Access> access;
+  if (const std::optional<bool> wrote = was_write(context)) {
+    access = *wrote ? Access::kWrite : Access::kRead;
+  }
+  bool served = false;
+  require(guest().residency.fault(address_of(info.si_addr), access, faulter, served));
+  return served;
+}
+
+// Runs with every signal blocked, cancellation included, since it takes the engine's lock.
 void on_fault(int, siginfo_t* info, void* raw_context) {
   auto* context = static_cast<ucontext_t*>(raw_context);
-  bool served = false;
-  if (info->si_code > 0 && is_managed(info->si_addr)) {
-    require_attended();
-    require(guest().residency.fault(address_of(info->si_addr), reported_access(*context), faulter,
-                                    served));
+  ensure_signal_stack(*context);
+  if (!serve(*info, *context)) pass_on_segv(info, context, IS_CALLED_BY_KERNEL(raw_context));
+}
+
+// Few other programs handle SIGURG at all, and Go's runtime does it in just this way.
+bool is_from_go(int signal, const KernelAction& action) {
+  constexpr unsigned long kFlags = SA_SIGINFO | SA_ONSTACK | SA_RESTART;
+  constexpr KernelMask kStandardSignals = mask_of(kCancelSignal) - 1;
+  return signal == SIGURG && (action.flags & kFlags) == kFlags &&
+         (action.mask & kStandardSignals) == kStandardSignals;
+}
+
+// The action that the kernel gets in place of the program's.
+KernelAction stand_in_for(int signal, KernelAction action) {
+  // The child of a vfork shares our memory, and sets handlers that are not its parent's.
+  if (!is_function(action.handler) || action.handler == as_plain(on_signal) ||
+      signal == kCancelSignal || signal == kSetuidSignal || is_vfork_child()) {
+    action.mask &= ~mask_of(SIGSEGV);
+    return action;
   }
-  if (!served) deliver(info, context);
+  if (is_from_go(signal, action)) leave_handlers_on_our_stacks();
+  program_actions[signal].set(action);
+  return {as_plain(on_signal), action.flags | SA_SIGINFO, action.restorer, kAllButFaults};
+}
+
+// SA_RESETHAND takes away the stand-in's handler, and leaves its flags and mask.
+KernelAction as_program_set_it(KernelAction found, const KernelAction& kept) {
+  const bool is_stand_in = found.handler == as_plain(on_signal);
+  if (!is_stand_in && found.mask != kAllButFaults) return found;
+  if (is_stand_in) found.handler = kept.handler;
+  if ((kept.flags & SA_SIGINFO) == 0) found.flags &= ~static_cast<unsigned long>(SA_SIGINFO);
+  found.mask = kept.mask;
+  return found;
+}
+
+// Both fail as libc does. Only libc's adds the code to which a handler returns.
+using Setter = int (*)(int signal, const KernelAction* action, KernelAction* old);
+int set_by_libc(int signal, const KernelAction* action, KernelAction* old);
+int set_by_kernel(int signal, const KernelAction* action, KernelAction* old) {
+  return static_cast<int>(
+      sys::gate(SYS_rt_sigaction, long{signal}, action, old, sizeof(KernelMask)));
+}
+
+int change_action(Setter set, int signal, const KernelAction* action, KernelAction& old) {
+  if (signal < 1 || signal > kLastSignal) return fail(EINVAL);
+  if (owner == 0) return set(signal, action, &old);
+  const KernelAction kept = program_actions[signal].get();
+  if (signal == SIGSEGV) {
+    if (action != nullptr && !is_vfork_child()) program_actions[signal].set(*action);
+    old = kept;
+    return 0;
+  }
+  const KernelAction stand_in = action != nullptr ? stand_in_for(signal, *action) : KernelAction{};
+  if (set(signal, action != nullptr ? &stand_in : nullptr, &old) != 0) return -1;
+  old = as_program_set_it(old, kept);
+  return 0;
+}
+
+// For a handler that has reached the kernel past our hooks.
+void stand_in_for_installed(int signal) {
+  KernelAction found{};
+  if (set_by_kernel(signal, nullptr, &found) != 0 || !is_function(found.handler)) return;
+  const KernelAction stand_in = stand_in_for(signal, found);
+  set_by_kernel(signal, &stand_in, nullptr);
+}
+
+KernelAction for_kernel(const Action& action) {
+  return {action.sa_handler, static_cast<unsigned>(action.sa_flags), action.sa_restorer,
+          kernel_part(action.sa_mask)};
+}
+
+Action for_libc(const KernelAction& action) {
+  Action result{};
+  result.sa_handler = action.handler;
+  result.sa_flags = static_cast<int>(action.flags);
+  result.sa_restorer = action.restorer;
+  set_kernel_part(result.sa_mask, action.mask);
+  return result;
+}
+
+sighandler_t set_handler(int signal, sighandler_t handler, unsigned long flags) {
+  if (handler == SIG_ERR || signal < 1 || signal > kLastSignal) return fail<sighandler_t>(EINVAL);
+  if ((interrupting & mask_of(signal)) != 0) flags &= ~static_cast<unsigned long>(SA_RESTART);
+  const KernelAction action{handler, flags, nullptr,
+                            (flags & SA_NODEFER) != 0 ? 0 : mask_of(signal)};
+  KernelAction old{};
+  return change_action(set_by_libc, signal, &action, old) == 0 ? old.handler : SIG_ERR;
 }
 
 }  // namespace
 
 HOOK(int, sigaction, (int signal, const Action* action, Action* old)) {
-  if (signal == SIGSEGV && owner != 0) {
-    const Action previous = program_action.get();
-    // The child of a vfork shares our memory, and resets handlers that are not its to reset.
-    if (action != nullptr && !is_vfork_child()) program_action.set(*action);
-    if (old != nullptr) *old = previous;
-    return 0;
+  const KernelAction wanted = action != nullptr ? for_kernel(*action) : KernelAction{};
+  KernelAction previous{};
+  if (change_action(set_by_libc, signal, action != nullptr ? &wanted : nullptr, previous) != 0) {
+    return -1;
   }
-  if (action == nullptr) return NEXT(sigaction)(signal, nullptr, old);
-  Action open = *action;
-  sigdelset(&open.sa_mask, SIGSEGV);
-  return NEXT(sigaction)(signal, &open, old);
+  if (old != nullptr) *old = for_libc(previous);
+  return 0;
 }
 
 HOOK(int, __sigaction, (int signal, const Action* action, Action* old)) {
   return hook_sigaction(signal, action, old);
 }
 
+namespace {
+
+int set_by_libc(int signal, const KernelAction* action, KernelAction* old) {
+  const Action wanted = action != nullptr ? for_libc(*action) : Action{};
+  Action previous{};
+  if (NEXT(sigaction)(signal, action != nullptr ? &wanted : nullptr, &previous) != 0) return -1;
+  *old = for_kernel(previous);
+  return 0;
+}
+
+}  // namespace
+
 long set_kernel_action(int signal, const KernelAction* action, KernelAction* old,
                        std::size_t size) {
-  KernelAction wanted = action != nullptr ? *action : KernelAction{};
+  if (size != sizeof(KernelMask)) return fail(EINVAL);
+  const KernelAction wanted = action != nullptr ? *action : KernelAction{};
   KernelAction previous{};
-  if (signal == SIGSEGV && size == sizeof(KernelMask)) {
-    Action given{}, found{};
-    given.sa_handler = wanted.handler;
-    given.sa_flags = static_cast<int>(wanted.flags);
-    std::memcpy(&given.sa_mask, &wanted.mask, size);
-    if (hook_sigaction(signal, action != nullptr ? &given : nullptr, &found) != 0) return -1;
-    previous = {found.sa_handler, static_cast<unsigned>(found.sa_flags), found.sa_restorer, 0};
-    std::memcpy(&previous.mask, &found.sa_mask, size);
-  } else {
-    wanted.mask &= ~mask_of(SIGSEGV);
-    const KernelAction* open = action != nullptr ? &wanted : nullptr;
-    if (sys::gate(SYS_rt_sigaction, long{signal}, open, &previous, size) != 0) return -1;
+  if (change_action(set_by_kernel, signal, action != nullptr ? &wanted : nullptr, previous) != 0) {
+    return -1;
   }
   if (old != nullptr) *old = previous;
   return 0;
 }
 
-namespace {
-
-int set_real_action(int signal, const Action* action, Action* old) {
-  return NEXT(sigaction)(signal, action, old);
-}
-
-sighandler_t set_program_handler(sighandler_t handler, unsigned flags) {
-  Action action{}, old{};
-  action.sa_handler = handler;
-  action.sa_flags = static_cast<int>(flags);
-  return hook_sigaction(SIGSEGV, &action, &old) == 0 ? old.sa_handler : SIG_ERR;
-}
-
-}  // namespace
-
-#define HOOK_SIGNAL(name, flags)                                                                  \
-  HOOK(sighandler_t, name, (int signal, sighandler_t handler)) {                                  \
-    return signal == SIGSEGV ? set_program_handler(handler, flags) : NEXT(name)(signal, handler); \
+#define HOOK_SIGNAL(name, flags)                                                           \
+  HOOK(sighandler_t, name, (int signal, sighandler_t handler)) {                           \
+    return owner != 0 ? set_handler(signal, handler, flags) : NEXT(name)(signal, handler); \
   }
 HOOK_SIGNAL(signal, SA_RESTART)
 HOOK_SIGNAL(bsd_signal, SA_RESTART)
@@ -145,24 +251,39 @@ HOOK_SIGNAL(ssignal, SA_RESTART)
 HOOK_SIGNAL(sysv_signal, SA_RESETHAND | SA_NODEFER)
 HOOK_SIGNAL(__sysv_signal, SA_RESETHAND | SA_NODEFER)
 
+HOOK(int, siginterrupt, (int signal, int interrupts)) {
+  if (NEXT(siginterrupt)(signal, interrupts) != 0) return -1;
+  if (interrupts != 0) {
+    interrupting |= mask_of(signal);
+  } else {
+    interrupting &= ~mask_of(signal);
+  }
+  return 0;
+}
+
 HOOK(sighandler_t, sigset, (int signal, sighandler_t handler)) {
-  if (signal != SIGSEGV) return NEXT(sigset)(signal, handler);
-  return handler == SIG_HOLD ? program_action.get().sa_handler : set_program_handler(handler, 0);
+  if (owner == 0) return NEXT(sigset)(signal, handler);
+  KernelAction old{};
+  if (change_action(set_by_libc, signal, nullptr, old) != 0) return SIG_ERR;
+  if (signal == SIGSEGV) return handler == SIG_HOLD ? old.handler : set_handler(signal, handler, 0);
+  const sighandler_t result = NEXT(sigset)(signal, handler);
+  stand_in_for_installed(signal);
+  return result == as_plain(on_signal) ? old.handler : result;
 }
 
-HOOK(int, sigignore, (int signal)) {
-  if (signal != SIGSEGV) return NEXT(sigignore)(signal);
-  return set_program_handler(SIG_IGN, 0) == SIG_ERR ? -1 : 0;
-}
+HOOK(int, sigignore, (int signal)) { return set_handler(signal, SIG_IGN, 0) == SIG_ERR ? -1 : 0; }
 
-void install_fault_handler() {
-  Action ours{}, earlier{};
-  ours.sa_sigaction = on_fault;
-  ours.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESTART;
-  sigfillset(&ours.sa_mask);
-  set_real_action(SIGSEGV, &ours, &earlier);
-  program_action.set(earlier);
+void install_signal_handlers() {
+  KernelAction earlier{};
+  const KernelAction ours{as_plain(on_fault), SA_SIGINFO | SA_ONSTACK | SA_RESTART, nullptr,
+                          kAllButFaults | mask_of(SIGSEGV)};
+  set_by_libc(SIGSEGV, &ours, &earlier);
+  program_actions[SIGSEGV].set(earlier);
   own_signals_in_child();
+  // Other libraries' constructors have run before ours.
+  for (int signal = 1; signal <= kLastSignal; ++signal) {
+    if (signal != SIGSEGV) stand_in_for_installed(signal);
+  }
   open_inherited_mask();
 }
 

@@ -1,11 +1,13 @@
-// SIGSEGV belongs to the pager. The program's own handler is kept aside and gets the real crashes.
+// The handlers that the kernel knows are ours. SIGSEGV belongs to the pager, and the program's own
+// handler gets the real crashes. Its other handlers are kept aside too, so that each can be
+// deferred (signal_deferral.hpp) and run on the right stack (signal_delivery.hpp).
 #pragma once
 
 #include "guest/signal_masks.hpp"
 
 namespace ebbtide::guest {
 
-void install_fault_handler();
+void install_signal_handlers();
 void own_signals_in_child();
 // Whether this process runs in its parent's memory, or was made without the fork handlers.
 bool is_vfork_child();

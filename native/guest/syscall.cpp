@@ -116,10 +116,9 @@ bool takes_no_buffer(long number) {
   return std::ranges::find(kCalls, number) != kCalls.end();
 }
 
-std::optional<std::size_t> mask_argument(long number) {
+std::optional<std::size_t> wait_mask_argument(long number) {
   switch (number) {
     case SYS_rt_sigsuspend: return 0;
-    case SYS_rt_sigprocmask: return 1;
     case SYS_ppoll: return 3;
     case SYS_epoll_pwait: return 4;
     default: return std::nullopt;
@@ -205,8 +204,11 @@ HOOK(long, syscall, (long number, long a, long b, long c, long d, long e, long f
   if (const std::optional<long> result = through_hook_once(number, words)) return *result;
   if (!is_allowed(number, words)) return -1;
   std::optional<OpenMask> mask;
-  if (const std::optional<std::size_t> index = mask_argument(number)) {
-    words[*index] = sys::word(mask.emplace(from_word<const sigset_t*>(words[*index])).get());
+  std::optional<WaitMask> wait_mask;
+  if (number == SYS_rt_sigprocmask) {
+    words[1] = sys::word(mask.emplace(from_word<const sigset_t*>(words[1])).get());
+  } else if (const std::optional<std::size_t> index = wait_mask_argument(number)) {
+    words[*index] = sys::word(wait_mask.emplace(from_word<const sigset_t*>(words[*index])).get());
   }
   Pins pins;
   pin_by_guess(pins, words);

@@ -6,24 +6,29 @@
 
 #include <climits>
 #include <cstdlib>
+#include <utility>
 
 #include "guest/hook.hpp"
 #include "guest/pins.hpp"
+#include "guest/signal_deferral.hpp"
 #include "guest/signal_masks.hpp"
 #include "guest/signal_stacks.hpp"
 
 namespace ebbtide::guest {
 namespace {
 
-void end_thread(void* stack) { static_cast<SignalStack*>(stack)->trim(); }
+pthread_key_t end_key;
 
-// The stack may be null.
-void watch_for_end(SignalStack* stack) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  static pthread_key_t key;
-  static bool has_key;
-  pthread_once(&once, [] { has_key = pthread_key_create(&key, end_thread) == 0; });
-  if (has_key) pthread_setspecific(key, stack);
+// libc ends a thread by locking its arena, past our hooks. So this asks to be called again until
+// the last round of destructors, and then keeps the program's handlers away for good.
+void end_thread(void* key) {
+  static thread_local constinit int rounds = 0;
+  if (++rounds < PTHREAD_DESTRUCTOR_ITERATIONS) {
+    pthread_setspecific(end_key, key);
+    return;
+  }
+  if (has_joined()) block_signals(kDeferrable);
+  if (const SignalStack* stack = SignalStack::ensure()) stack->trim();
 }
 
 template <class Result>
@@ -45,7 +50,7 @@ Result start_libc_thread(void* reserved) {
   auto* stack = static_cast<SignalStack*>(reserved);
   stack->install();
   open_inherited_mask();
-  watch_for_end(stack);
+  attend_thread();
   return run_body<Result>(*stack);
 }
 
@@ -62,7 +67,15 @@ bool is_in_job() {
   return has_arrived() ? job_reference() != nullptr : std::getenv(kJobVariable) != nullptr;
 }
 
-void attend_thread() { watch_for_end(SignalStack::ensure()); }
+void attend_thread() {
+  static thread_local constinit bool is_attended = false;
+  if (std::exchange(is_attended, true)) return;
+  SignalStack::ensure();
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  static bool has_key;
+  pthread_once(&once, [] { has_key = pthread_key_create(&end_key, end_thread) == 0; });
+  if (has_key) pthread_setspecific(end_key, &end_key);
+}
 
 HOOK(int, pthread_create,
      (pthread_t * thread, const pthread_attr_t* attributes, void* (*body)(void*), void* argument)) {

@@ -5,7 +5,8 @@ namespace ebbtide::guest {
 
 // Whether threads get signal stacks. It holds before our constructor has run, too.
 bool is_in_job();
-// Readies the calling thread, which libc made, for faults. Not signal-safe.
+// Readies the calling thread, which libc made, for faults. Every such thread comes here, and only
+// its first call counts. Not signal-safe.
 void attend_thread();
 
 }  // namespace ebbtide::guest

@@ -1,8 +1,10 @@
 """The environment that puts the guest library into the program."""
 
+import contextlib
 import ctypes
 import os
 import re
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +16,7 @@ _GUEST = "libebbtide.so"
 _CXX_RUNTIME = "libstdc++.so.6"
 _OTHER_ALLOCATORS = re.compile("jemalloc|tcmalloc|mimalloc")
 _SEPARATORS = re.compile("[ :]")
+_UNSPELLABLE = re.compile("[ :$]")  # the loader also expands $LIB and the like
 
 
 def find_guest() -> Path:
@@ -52,11 +55,39 @@ def with_guest(environment: Mapping[str, str], guest: Path) -> dict[str, str]:
 
 
 def _loadable_name(guest: Path) -> str:
-    if not _SEPARATORS.search(str(guest)):
+    """LD_PRELOAD has no quoting, so a path that it cannot spell goes by a link.
+
+    The link is left in place, for the processes that outlive the launcher.
+    """
+    if not _UNSPELLABLE.search(str(guest)):
         return str(guest)
-    # LD_PRELOAD has no quoting. The descriptor stays open for as long as the launcher runs.
-    descriptor = os.open(guest, os.O_RDONLY)
-    return str((PROC / "self").resolve() / "fd" / str(descriptor))
+    parents = dict.fromkeys([os.environ.get("TMPDIR", "/tmp"), "/tmp", "/var/tmp", "/dev/shm"])
+    for parent in parents:
+        if Path(parent).is_absolute() and not _UNSPELLABLE.search(parent):
+            with contextlib.suppress(OSError):
+                return str(_link_to(guest, Path(parent, f"ebbtide-{os.geteuid()}")))
+    raise UsageError(
+        f"LD_PRELOAD cannot name {guest}, because of a space, colon or dollar sign, and no link to "
+        f"it can be made in {', '.join(parents)}; set TMPDIR to a writable directory without those "
+        "characters, or install ebbtide in one"
+    )
+
+
+def _link_to(guest: Path, links: Path) -> Path:
+    # Imported here because few launches get this far, and it is slow to load.
+    import hashlib
+
+    directory = links / hashlib.sha256(os.fsencode(guest)).hexdigest()[:16]
+    for each in (links, directory):
+        each.mkdir(0o755, exist_ok=True)
+        # Whoever can write here chooses the code that the job loads.
+        found = each.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+            raise PermissionError(f"others can write to {each}")
+    # A new link each time, so that no cleaner of old temporary files takes one that is in use.
+    fresh = directory / os.urandom(8).hex()
+    fresh.symlink_to(guest)
+    return fresh.replace(directory / _GUEST)
 
 
 def _loads(library: str) -> bool:

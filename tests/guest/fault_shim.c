@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 
 static long (*next)(long, ...);
@@ -35,6 +36,7 @@ long syscall(long number, long a, long b, long c, long d, long e, long f) {
   const bool reads = number == SYS_pread64 && c >= 4096;  // smaller reads are of /proc
   const bool writes = number == SYS_pwrite64;
   if ((maps ? b : c) > largest) return next(number, a, b, c, d, e, f);
+  if (number == SYS_madvise && c == MADV_WIPEONFORK && fires("wipe")) return errno = EINVAL, -1;
   if (maps && fires("mapping")) return errno = ENOMEM, -1;
   if (reads && fires("read")) return errno = EIO, -1;
   if (writes && fires("write")) return errno = ENOSPC, -1;
