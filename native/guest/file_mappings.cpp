@@ -240,7 +240,7 @@ void FileMappings::occupy_holes(Range range) {
       if (found != kept.end()) forget_unmapped(found - kept.begin());
       guest().heap().trace_mapped(without_margins(part.reservation));
     }
-    guest().heap().add_mapped(part.range);
+    guest().heap().add_mapped(part.range, part.reservation);
   });
 }
 
@@ -331,7 +331,7 @@ void FileMappings::punch_hole(Range range) {
     range = Range::between(gone.end(), range.end());
     if (is_unmapped(gone)) continue;
     table_.for_each_in(gone, [](const Mapping& part) {
-      if (!part.is_hole()) guest().heap().remove_mapped(part.range);
+      if (!part.is_hole()) guest().heap().remove_mapped(part.range, part.reservation);
     });
     replace(gone, Kind::kHole);
     close_holes(gone);

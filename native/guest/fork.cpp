@@ -40,6 +40,7 @@ void prepare() {
   self.heap().lock().lock();
   block_signals(mask_of(SIGSEGV));
   require_attended();
+  self.heap().before_fork();
   // A Python child soon copies part of its parent's objects, just by counting references.
   const Row& row = self.residency.row();
   const std::int64_t unpageable = std::max(row.other_bytes.load(), row.forked_bytes.load());

@@ -92,6 +92,9 @@ Status open(Guest& self, const Reference& job) {
                                    .piece_size = self.settings().piece_size,
                                    .most_pieces = self.settings().most_pieces}));
   if (self.settings().tracing) self.start_foresight();
+  if (!self.residency.promises().open(self.backend.space(), self.page_size())) {
+    return {Failure::kMapping, ENOMEM};
+  }
   self.opened_heap.emplace(self);
   EBBTIDE_TRY(self.keeper.open());
   ++self.ledger.totals().processes;

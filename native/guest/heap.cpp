@@ -3,13 +3,11 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
-#include <algorithm>
 #include <cstring>
 
 #include "guest/guest.hpp"
 #include "guest/python_lines.hpp"
 #include "guest/report.hpp"
-#include "ledger/division.hpp"
 #include "pool/small_blocks.hpp"
 
 namespace ebbtide::guest {
@@ -36,25 +34,30 @@ Heap::Heap(Guest& guest)
     : guest_(guest),
       large_start_(guest.backend.space().start + guest.backend.space().size / 4),
       small_(config_for(guest.backend.space().start, large_start_, guest.page_size())),
-      large_(config_for(large_start_, guest.backend.space().end(), guest.page_size())) {}
+      large_(config_for(large_start_, guest.backend.space().end(), guest.page_size())),
+ admission_(guest.ledger, guest.residency.row(), signed_size(kFloorFrames * guest.page_size())) {}
 
 void* Heap::allocate(std::size_t size, std::size_t alignment, Kind kind) {
-  if (size > arena().size || (kind == Kind::kPromised && !admit(size))) return nullptr;
+  if (size > arena().size) return nullptr;
   if (guest_.settings().torture) EngineCall()->offload_all();
   const bool is_small = is_small_block(size, guest_.page_size());
   Request request{};
   request.size = is_small || alignment > kMinAlignment ? size : with_colour(size);
   request.alignment = alignment;
-  request.tag = static_cast<std::uint32_t>(kind);
   std::optional<Block> block;
   bool needs_keeper = false;
   Foresight& foresight = guest_.residency.foresight();
   const std::uint32_t site = foresight.is_tracing() ? prepare_to_trace() : 0;
   {
     const Locked locked(lock_);
+    if (kind == Kind::kPromised && !admit(size)) return nullptr;
+    request.tag = new_tag(kind);
     block = (is_small ? small_ : large_).allocate(request);
-    if (!block) return nullptr;
-    add(block->range, kind);
+    if (!block) {
+      admission_.change(0);
+      return nullptr;
+    }
+    add(block->range, request.tag);
     foresight.allocated(block->range, site);
     needs_keeper = live_ > signed_size(2 * guest_.page_size());
   }
@@ -71,6 +74,10 @@ void* Heap::allocate_zeros(std::size_t size) {
   } else {
     require(EngineCall()->zero(range));
   }
+  // A page at either end may be writable already, and then no fault will report its first write.
+  for (const Address end : {range.start, range.end() - 1}) {
+    if (guest_.residency.is_writable({end, 1})) guest_.residency.promises().note_write(end);
+  }
   return block;
 }
 
@@ -81,7 +88,7 @@ void Heap::free(void* block) {
     const Locked locked(lock_);
     if (const std::optional<Block> freed = pool_at(start).free(start)) {
       guest_.residency.foresight().freed(freed->range);
-      remove(freed->range, static_cast<Kind>(freed->tag));
+      remove(freed->range, freed->tag);
       unwire(freed->range);
       return;
     }
@@ -101,19 +108,27 @@ std::size_t Heap::size_of(void* block) {
 bool Heap::resize_in_place(void* block, std::size_t size) {
   const Address start = address_of(block);
   const std::size_t old_size = size_of(block);
-  if (size > old_size && (size > arena().size || !admit(size - old_size))) return false;
+  if (size > arena().size) return false;
   if (start < large_start_ && !is_small_block(size, guest_.page_size())) return false;
   const Locked locked(lock_);
+  if (size > old_size && !admit(size - old_size)) return false;
   const std::optional<Block> resized = pool_at(start).resize(start, size);
-  if (!resized) return false;
-  const auto kind = static_cast<Kind>(resized->tag);
-  const Address old_end = start + old_size;
+  if (!resized) {
+    admission_.change(0);
+    return false;
+  }
+  const Address old_end = start + old_size, new_end = resized->range.end();
   guest_.residency.foresight().trace(EventKind::kResize, resized->range);
-  if (resized->range.end() > old_end) add(Range::between(old_end, resized->range.end()), kind);
-  if (const Range cut = Range::between(resized->range.end(), old_end); !cut.empty()) {
-    remove(cut, kind);
+  if (new_end > old_end) {
+    const Range growth = Range::between(old_end, new_end);
+    add(growth, resized->tag);
+    if (!is_promised_as_bytes(resized->tag)) guest_.residency.promises().promise(growth);
+  } else if (new_end < old_end) {
+    const Range cut = Range::between(new_end, old_end);
+    remove(cut, resized->tag);
     unwire(cut);
   }
+  admission_.change(0);
   return true;
 }
 
@@ -133,6 +148,7 @@ std::optional<Range> Heap::reserve(std::size_t size) {
   request.size = size;
   request.alignment = guest_.page_size();
   const Locked locked(lock_);
+  request.tag = new_tag(Kind::kLazy);
   const std::optional<Block> block = large_.allocate(request);
   if (!block) return std::nullopt;
   return block->range;
@@ -143,14 +159,19 @@ void Heap::unreserve(Range reservation) {
   large_.free(reservation.start);
 }
 
-void Heap::add_mapped(Range range) {
+void Heap::add_mapped(Range range, Range reservation) {
   const Locked locked(lock_);
-  add(range, Kind::kLazy);
+  add(range, tag_of(reservation));
 }
 
-void Heap::remove_mapped(Range range) {
+void Heap::remove_mapped(Range range, Range reservation) {
   const Locked locked(lock_);
-  remove(range, Kind::kLazy);
+  remove(range, tag_of(reservation));
+}
+
+Heap::Tag Heap::tag_of(Range reservation) const {
+  const std::optional<Block> block = large_.find(reservation.start);
+  return block ? block->tag : new_tag(Kind::kLazy);
 }
 
 void Heap::trace_mapped(Range range) {
@@ -185,64 +206,63 @@ void Heap::wait_for_journal() {
 }
 
 // Refusing now gives a MemoryError; running out of disk later can only stop the job.
+// The caller holds the lock, which is released only before another try.
 bool Heap::admit(std::size_t size) {
-  const Row& row = guest_.residency.row();
-  const auto fits = [&] {
-    return row.promised_bytes.load(std::memory_order_relaxed) + signed_size(size) <=
-           allowance_.load(std::memory_order_relaxed);
-  };
-  if (fits()) return true;
-  EngineCall()->reap();
-  refresh_allowance();
-  if (fits()) return true;
-  std::int64_t promised = 0;
-  for (const Row& each : guest_.ledger.rows()) promised += each.promised_bytes;
-  report_refused_allocation(size, promised, memory_room());
+  constexpr int kMostTries = 1000;  // a process can be paused in the middle of its request
+  for (int tries = 0; tries < kMostTries; ++tries) {
+    const Admission::Verdict verdict = admission_.ask(signed_size(size));
+    if (verdict == Admission::Verdict::kGranted) return true;
+    if (verdict == Admission::Verdict::kRefused && tries != 0) break;
+    const Unlocked unlocked(lock_);
+    if (verdict == Admission::Verdict::kContended) sys::sleep(sys::kMillisecond);
+    EngineCall()->reap();
+  }
+  const std::int64_t in_memory = admission_.memory_bytes();
+  const Unlocked unlocked(lock_);
+  report_refused_allocation(size, promised_bytes(guest_.ledger), in_memory);
   return false;
 }
 
-// Pages in transit have a frame and a slot at once, and the floor's worth is kept for them.
-std::int64_t Heap::memory_room() const {
-  const std::int64_t floor = signed_size(kFloorFrames * guest_.page_size());
-  return std::max(pool_bytes(guest_.ledger) - floor, floor / 2);
-}
-
-void Heap::refresh_allowance() {
-  std::int64_t allowance = memory_room() + guest_.ledger.totals().spill_capacity;
-  for (const Row& row : guest_.ledger.rows()) {
-    if (&row != &guest_.residency.row()) allowance -= row.promised_bytes;
-  }
-  allowance_.store(allowance, std::memory_order_relaxed);
+void Heap::before_fork() {
+  admission_.convert_to_pages([&] {
+    for (const Pool* pool : {&small_, &large_}) {
+      pool->for_each_block([&](const Block& block) {
+        if (is_promised_as_bytes(block.tag)) guest_.residency.promises().promise(block.range);
+      });
+    }
+  });
+  ++forks_;
 }
 
 void Heap::start_child() {
-  live_ = promised_ = peak_ = 0;
+  forks_before_birth_ = forks_;
+  live_ = peak_ = 0;
+  admission_.move_to(guest_.residency.row());
   forget_sites();
 }
 
-void Heap::add(Range range, Kind kind) {
+void Heap::add(Range range, Tag tag) {
+  if (is_lazy(tag)) guest_.residency.promises().promise_when_written(range);
   guest_.residency.occupancy().occupy(range);
-  live_ += signed_size(range.size);
-  if (kind == Kind::kPromised) promised_ += signed_size(range.size);
+  count(signed_size(range.size), tag);
   allocations_.store(allocations() + 1, std::memory_order_relaxed);
-  publish();
   if (live_ > peak_) {
     peak_ = live_;
     raise_to(guest_.ledger.totals().peak_live_bytes, guest_.ledger.live_bytes());
   }
 }
 
-void Heap::remove(Range range, Kind kind) {
+void Heap::remove(Range range, Tag tag) {
   guest_.residency.occupancy().release(range);
-  live_ -= signed_size(range.size);
-  if (kind == Kind::kPromised) promised_ -= signed_size(range.size);
-  publish();
+  guest_.residency.promises().release_dead(range);
+  count(-signed_size(range.size), tag);
 }
 
-void Heap::publish() {
-  Row& row = guest_.residency.row();
-  row.live_bytes.store(std::max(live_, std::int64_t{0}), std::memory_order_relaxed);
-  row.promised_bytes.store(std::max(promised_, std::int64_t{0}), std::memory_order_relaxed);
+void Heap::count(std::int64_t bytes, Tag tag) {
+  if (is_promised_as_bytes(tag)) admission_.change(bytes);
+  if (is_inherited(tag)) return;
+  live_ += bytes;
+  guest_.residency.row().live_bytes.store(live_, std::memory_order_relaxed);
 }
 
 // Under the pool lock, so that no page comes back to life meanwhile.

@@ -127,7 +127,6 @@ void Keeper::run() {
     }
     if (guest_.residency.needs_movers()) start_movers();
     rebalance(false);
-    guest_.heap().refresh_allowance();
     raise_to(guest_.ledger.totals().peak_live_bytes, guest_.ledger.live_bytes());
     release_idle_frames(now);
     learn_if_crowded();

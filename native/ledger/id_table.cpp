@@ -8,7 +8,6 @@ std::optional<IdTable::Id> IdTable::claim(RowIndex row) {
   if (!id && hint != 0) id = claim_from(0);
   if (!id) return std::nullopt;
   usage_->lowest_free.compare_exchange_strong(hint, *id + 1);
-  raise_to(usage_->ever, *id + std::int64_t{1});
   ++usage_->claimed;
   word(row, *id) |= bit(*id);
   return id;
@@ -17,7 +16,9 @@ std::optional<IdTable::Id> IdTable::claim(RowIndex row) {
 std::optional<IdTable::Id> IdTable::claim_from(Id first) {
   for (Id id = first; id < ids_; ++id) {
     std::uint32_t count = counts_[id].load(std::memory_order_relaxed);
-    if (count == 0 && counts_[id].compare_exchange_strong(count, 1)) return id;
+    if (count != 0) continue;
+    raise_to(usage_->ever, id + std::int64_t{1});  // first, so that a repair sees every count
+    if (counts_[id].compare_exchange_strong(count, 1)) return id;
   }
   return std::nullopt;
 }

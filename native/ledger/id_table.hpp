@@ -9,7 +9,7 @@
 
 namespace ebbtide {
 
-// A view of shared memory. A row's bits have one writer at a time.
+// A view of shared memory. Any thread may claim and release for its process's row.
 class IdTable {
  public:
   using Id = std::uint32_t;

@@ -2,6 +2,7 @@
 //
 // Any process can be killed at any instruction, so there is no shared lock: every field is one
 // atomic, and updates are ordered so that a death in between overcounts and never frees too soon.
+// Whoever clears the dead process's row then corrects the counts (repair.cpp).
 #pragma once
 
 #include <array>
@@ -16,6 +17,7 @@ using Tally = std::atomic<std::int64_t>;
 using RowIndex = std::uint32_t;
 using Slot = std::uint32_t;   // a page-sized place in the spill file
 using Share = std::uint32_t;  // a frame that processes hold in common since a fork
+using PromisedPage = std::uint32_t;  // a page's worth of contents that the job must keep
 
 inline void raise_to(Tally& peak, std::int64_t value) {
   std::int64_t seen = peak.load(std::memory_order_relaxed);
@@ -59,6 +61,10 @@ struct JobTotals {
   Tally slots_allocated;  // the file's length
   Tally shares_leaving;
   Tally share_changes;
+  IdUsage promised_pages;
+  Tally full_disk_requests;  // each asks every process to keep no page both in memory and on disk
+  Tally torn_updates;        // how often a process has died in the middle of an update
+  Tally repaired_updates;
   FutexWord bell;              // wakes every process's keeper
   std::atomic<bool> stopping;  // a process is saying why the job must stop
   std::atomic<bool> stopped;
@@ -85,7 +91,7 @@ struct alignas(64) Row {
   Tally other_bytes;     // what cannot be paged, less what came with a fork
   Tally expected_bytes;  // shared memory that is about to be filled
   Tally live_bytes;
-  Tally promised_bytes;  // the live bytes that are not lazy zeros
+  Tally promised_bytes;  // for its blocks since its last fork, lazy ones aside, and some to spare
   Tally wanted_bytes;
   Tally wanted_until;
   Tally heartbeat;  // its keeper's last round; without one it cannot be asked to shrink
@@ -95,6 +101,12 @@ struct alignas(64) Row {
   Tally faulted_bytes;
   Tally surveying_faulted_bytes;
   Tally surveyed_faulted_bytes;
+
+  Tally asked_bytes;       // a further promise that is being decided
+  Tally full_disk_answer;  // the last request that it has met
+  // These differ while its ids are being changed, and are never reset.
+  Tally updates_begun;
+  Tally updates_ended;
 };
 
 }  // namespace ebbtide

@@ -23,7 +23,22 @@ bool set_lock(Descriptor& file, RowIndex index, short type) {
   return file.call(SYS_fcntl, F_OFD_SETLK, &lock) == 0;
 }
 
-Slot slot_of(std::uint64_t copy) { return static_cast<Slot>(copy >> 32) - 1; }
+// As many as disk and memory can hold. A ledger without shares is a device's, and admits nothing.
+std::uint32_t most_promised_pages(const JobSettings& settings) {
+  return settings.shares == 0 ? 0 : settings.slots + settings.shares;
+}
+
+// Brackets a change to a row's ids, so that a death in the middle of it is noticed.
+class Update {
+ public:
+  explicit Update(Row& row) : row_(row) { ++row_.updates_begun; }
+  Update(const Update&) = delete;
+  Update& operator=(const Update&) = delete;
+  ~Update() { ++row_.updates_ended; }
+
+ private:
+  Row& row_;
+};
 
 }  // namespace
 
@@ -34,7 +49,8 @@ Ledger::~Ledger() {
 std::size_t Ledger::bytes_for(const JobSettings& settings) {
   return sizeof(Header) + settings.rows * sizeof(Row) + settings.shares * sizeof(ShareRecord) +
          IdTable::bytes_for(settings.slots, settings.rows) +
-         IdTable::bytes_for(settings.shares, settings.rows);
+         IdTable::bytes_for(settings.shares, settings.rows) +
+         IdTable::bytes_for(most_promised_pages(settings), settings.rows);
 }
 
 Status Ledger::create(const JobSettings& settings) {
@@ -98,6 +114,8 @@ void Ledger::lay_out() {
   slots_ = IdTable(totals().slots, tables, settings().slots);
   tables += IdTable::bytes_for(settings().slots, settings().rows);
   shares_ = IdTable(totals().shares, tables, settings().shares);
+  tables += IdTable::bytes_for(settings().shares, settings().rows);
+  promised_pages_ = IdTable(totals().promised_pages, tables, most_promised_pages(settings()));
 }
 
 Status Ledger::take_row(Descriptor& lock, RowIndex& index) {
@@ -118,14 +136,25 @@ void Ledger::reap(std::optional<RowIndex> own) {
     set_lock(file_, index, F_UNLCK);
     ring();
   }
+  const RowIndex repair_lock = settings().rows;  // the byte after the rows' own
+  if (totals().repaired_updates != totals().torn_updates && set_lock(file_, repair_lock, F_WRLCK)) {
+    repair();
+    set_lock(file_, repair_lock, F_UNLCK);
+  }
 }
 
 void Ledger::clear_row(RowIndex index) {
   Row& row = rows_[index];
   if (!row.taken) return;
   ++row.generation;
+  if (row.updates_begun != row.updates_ended) {
+    ++totals().torn_updates;
+    row.updates_ended = row.updates_begun.load();
+  }
+  row.asked_bytes = 0;
+  promised_pages_.for_each_held(index, [&](PromisedPage page) { release_promised_page(index, page); });
   shares_.for_each_held(index, [&](Share share) {
-    if (!has_copy(share)) mark_staying(share);  // it may have died while writing it out
+    if (!has_copy(share)) mark_staying(index, share);  // it may have died while writing it out
     release_share(index, share);
   });
   slots_.for_each_held(index, [&](Slot slot) { release_slot(index, slot); });
@@ -171,20 +200,36 @@ void Ledger::end_survey(std::int64_t unseen_bytes) {
   if (growth > settings().page_size) ring();
 }
 
+std::optional<Slot> Ledger::claim_slot(RowIndex row) {
+  const Update update(rows_[row]);
+  return slots_.claim(row);
+}
+
 void Ledger::release_slot(RowIndex row, Slot slot) {
+  const Update update(rows_[row]);
   slots_.release(row, slot, [] {});
 }
 
+std::optional<Share> Ledger::claim_share(RowIndex row) {
+  const Update update(rows_[row]);
+  return shares_.claim(row);
+}
+
 void Ledger::release_share(RowIndex row, Share share) {
-  shares_.release(row, share, [&] {
-    ShareRecord& record = share_records_[share];
-    mark_staying(share);
-    if (const std::uint64_t copy = record.copy.exchange(0)) slots_.let_go(slot_of(copy), [] {});
-  });
+  const Update update(rows_[row]);
+  shares_.release(row, share, [&] { clear_record(share); });
   ++totals().share_changes;
 }
 
-void Ledger::offer_copy(Share share, SavedCopy copy) {
+void Ledger::clear_record(Share share) {
+  clear_leaving(share);
+  if (const std::uint64_t copy = share_records_[share].copy.exchange(0)) {
+    slots_.let_go(slot_of(copy), [] {});
+  }
+}
+
+void Ledger::offer_copy(RowIndex row, Share share, SavedCopy copy) {
+  const Update update(rows_[row]);
   slots_.retain(copy.slot);
   std::uint64_t none = 0;
   const std::uint64_t packed = (copy.slot + std::uint64_t{1}) << 32 | copy.checksum;
@@ -196,24 +241,43 @@ void Ledger::offer_copy(Share share, SavedCopy copy) {
 std::optional<SavedCopy> Ledger::take_copy(RowIndex row, Share share) {
   const std::uint64_t copy = share_records_[share].copy;
   if (copy == 0) return std::nullopt;
+  const Update update(rows_[row]);
   slots_.hold(row, slot_of(copy));
   return SavedCopy{slot_of(copy), static_cast<std::uint32_t>(copy)};
 }
 
-void Ledger::mark_leaving(Share share) {
+void Ledger::mark_leaving(RowIndex row, Share share) {
+  const Update update(rows_[row]);
   if (share_records_[share].leaving.exchange(true)) return;
   ++totals().shares_leaving;
   ++totals().share_changes;
   ring();
 }
 
-void Ledger::mark_staying(Share share) {
+void Ledger::mark_staying(RowIndex row, Share share) {
+  const Update update(rows_[row]);
+  clear_leaving(share);
+}
+
+void Ledger::clear_leaving(Share share) {
   if (share_records_[share].leaving.exchange(false)) --totals().shares_leaving;
 }
 
+std::optional<PromisedPage> Ledger::claim_promised_page(RowIndex row) {
+  const Update update(rows_[row]);
+  return promised_pages_.claim(row);
+}
+
+void Ledger::release_promised_page(RowIndex row, PromisedPage page) {
+  const Update update(rows_[row]);
+  promised_pages_.release(row, page, [] {});
+}
+
 void Ledger::bequeath(RowIndex parent, RowIndex child) {
-  slots_.for_each_held(parent, [&](Slot slot) { slots_.hold(child, slot); });
-  shares_.for_each_held(parent, [&](Share share) { shares_.hold(child, share); });
+  const Update update(rows_[child]);
+  for (IdTable* table : {&slots_, &shares_, &promised_pages_}) {
+    table->for_each_held(parent, [&](IdTable::Id id) { table->hold(child, id); });
+  }
 }
 
 }  // namespace ebbtide

@@ -34,7 +34,8 @@ class Ledger {
 
   // Takes a row, which lives as long as the description behind `lock`.
   Status take_row(Descriptor& lock, RowIndex& index);
-  // Clears the rows of dead processes. `own` is the row that file() has locked, if any.
+  // Clears the rows of dead processes, and repairs what they left half done. `own` is the row that
+  // file() has locked, if any.
   void reap(std::optional<RowIndex> own);
 
   // Frames and unpageable memory as the rows report them.
@@ -48,23 +49,27 @@ class Ledger {
   void begin_survey();
   void end_survey(std::int64_t unseen_bytes);
 
-  std::optional<Slot> claim_slot(RowIndex row) { return slots_.claim(row); }
+  std::optional<Slot> claim_slot(RowIndex row);
   void release_slot(RowIndex row, Slot slot);
   bool slot_is_private(Slot slot) const { return slots_.holders(slot) == 1; }
 
-  std::optional<Share> claim_share(RowIndex row) { return shares_.claim(row); }
+  std::optional<Share> claim_share(RowIndex row);
   void release_share(RowIndex row, Share share);
   bool share_is_private(Share share) const { return shares_.holders(share) == 1; }
   // The first holder to write a shared frame out leaves the copy here for the others.
-  void offer_copy(Share share, SavedCopy copy);
+  void offer_copy(RowIndex row, Share share, SavedCopy copy);
   bool has_copy(Share share) const { return share_records_[share].copy != 0; }
   std::optional<SavedCopy> take_copy(RowIndex row, Share share);
   // A shared frame's memory is freed only when every holder has dropped it: this asks them to.
-  void mark_leaving(Share share);
-  void mark_staying(Share share);
+  void mark_leaving(RowIndex row, Share share);
+  void mark_staying(RowIndex row, Share share);
   bool is_leaving(Share share) const { return share_records_[share].leaving; }
 
-  // Gives a child of a fork every slot and share of its parent.
+  std::optional<PromisedPage> claim_promised_page(RowIndex row);
+  void release_promised_page(RowIndex row, PromisedPage page);
+  bool promised_page_is_private(PromisedPage page) const { return promised_pages_.holders(page) == 1; }
+
+  // Gives a child of a fork every slot, share and promised page of its parent.
   void bequeath(RowIndex parent, RowIndex child);
 
  private:
@@ -78,10 +83,14 @@ class Ledger {
     std::atomic<bool> leaving;
   };
 
+  static Slot slot_of(std::uint64_t copy) { return static_cast<Slot>(copy >> 32) - 1; }
   static std::size_t bytes_for(const JobSettings& settings);
   Status map(Descriptor& source, std::size_t bytes);
   void lay_out();
   void clear_row(RowIndex index);
+  void clear_leaving(Share share);
+  void clear_record(Share share);
+  void repair();
 
   Descriptor file_;
   std::size_t bytes_ = 0;
@@ -90,6 +99,7 @@ class Ledger {
   ShareRecord* share_records_ = nullptr;
   IdTable slots_;
   IdTable shares_;
+  IdTable promised_pages_;
 };
 
 }  // namespace ebbtide

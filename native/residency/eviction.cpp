@@ -58,16 +58,16 @@ Status Residency::evict_frozen(Page& page) {
       if (const std::optional<SavedCopy> copy = ledger.take_copy(account_.index(), page.share)) {
         page.home = {Home::Kind::kDisk, 0, copy->checksum, 0, copy->slot};
       } else {
-        ledger.mark_leaving(page.share);  // or every holder would write it at once
+        ledger.mark_leaving(account_.index(), page.share);  // or every holder would write it at once
         const Status saved = save(page);
         file(page, Queue::kFrozen);
-        if (!saved.ok()) ledger.mark_staying(page.share);
+        if (!saved.ok()) ledger.mark_staying(account_.index(), page.share);
         EBBTIDE_TRY(saved);
-        ledger.offer_copy(page.share, {static_cast<Slot>(page.home.place), page.home.checksum});
+        ledger.offer_copy(account_.index(), page.share, {static_cast<Slot>(page.home.place), page.home.checksum});
       }
     }
     page.home.life = seen.life;
-    ledger.mark_leaving(page.share);
+    ledger.mark_leaving(account_.index(), page.share);
   }
   drop_frozen_frame(page);
   static_cast<void>(take_frame(page));

@@ -5,7 +5,9 @@ namespace ebbtide {
 
 // For a busy page. May release the lock.
 Status Residency::obtain_frame(Frame& frame) {
-  int failures = 0;
+  // Other threads and processes may take the room that a round makes on a full disk.
+  constexpr int kMostFullDiskRounds = 32;
+  int failures = 0, rounds = 0;
   Status failure;
   ++seeking_;
   if (loose_frames() < config_.floor) adjust_floor();
@@ -13,7 +15,8 @@ Status Residency::obtain_frame(Frame& frame) {
     const bool below_floor = loose_frames() < floor_;
     std::optional<Frame> found = take_spare_frame();
     if (!found && create_frame(frame, false).ok()) found = frame;
-    if (!found && below_floor && create_frame(frame, true).ok()) found = frame;
+    const bool cannot_evict = rounds != 0 && account_.room() > 0;
+    if (!found && (below_floor || cannot_evict) && create_frame(frame, true).ok()) found = frame;
     if (!found) found = take_ready_frame();
     if (found) {
       --seeking_;
@@ -33,7 +36,11 @@ Status Residency::obtain_frame(Frame& frame) {
     if (victim != nullptr) {
       if (const Status evicted = evict(*victim); !evicted.ok()) {
         failure = evicted;
-        ++failures;
+        if (rounds < kMostFullDiskRounds && relieve_full_disk(evicted)) {
+          ++rounds;
+        } else {
+          ++failures;
+        }
       }
     } else if (frames_in_motion) {
       changed_.wait(lock_);

@@ -105,6 +105,7 @@ void Residency::set_state(Page& page, State state, bool writable) {
   page.state = state;
   page.writable.store(writable, std::memory_order_relaxed);
   ++page.version;
+  if (writable) promises_.note_write(table_.address(page));
 }
 
 // Once the backend has put it so.

@@ -11,6 +11,7 @@
 #include <span>
 
 #include "foresight/foresight.hpp"
+#include "residency/page_promises.hpp"
 #include "residency/piece_table.hpp"
 #include "residency/policy.hpp"
 #include "residency/tiers.hpp"
@@ -72,6 +73,7 @@ class Residency {
   Status open(const ResidencyConfig& config);
 
   Occupancy& occupancy() { return occupancy_; }
+  PagePromises& promises() { return promises_; }  // opened by an owner that admits blocks
   Foresight& foresight() { return foresight_; }
   Row& row() const { return account_.row(); }
   Descriptor& spill_file() { return tiers_.store().file(); }
@@ -261,6 +263,11 @@ class Residency {
   bool reclaim_slot();
   Status withdraw_loan(Page& page);
 
+  // full_disk.cpp
+  bool relieve_full_disk(Status failure);
+  void answer_full_disk();
+  void drop_duplicate(Page& page);
+
   // contents.cpp
   Status empty(Page& page);
   Status empty_at_once(Range range);
@@ -283,6 +290,7 @@ class Residency {
   Tiers tiers_;
   ResidencyConfig config_;
   Occupancy occupancy_;
+  PagePromises promises_{account_, occupancy_};
   PageTable table_;
   PieceTable pieces_;
   Foresight foresight_;

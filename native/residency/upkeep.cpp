@@ -138,12 +138,17 @@ Status Residency::rebalance(bool patient) {
   wait_at_fork();
   collect_deaths();
   stop_watching_if_calm();
+  answer_full_disk();
   adjust_floor();
   EBBTIDE_TRY(settle_shares());
   for (bool progress = true; progress && sys::now() < deadline;) {
     wait_at_fork();
     progress = false;
-    EBBTIDE_TRY(shed(progress));
+    if (const Status status = shed(progress); !status.ok()) {
+      if (account_.room() >= 0 || !relieve_full_disk(status)) return status;
+      wait_at_fork();
+      EBBTIDE_TRY(shed(progress));
+    }
     if (!progress && patient && saving_ != 0 && leeway() < 0) {
       changed_.wait(lock_);
       progress = true;
