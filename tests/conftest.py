@@ -8,6 +8,9 @@ pytest.register_assert_rewrite("support")
 # Threads that spin while they wait make a busy machine crawl.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+# Every job checks the engine's invariants as it works, and stops if one is broken.
+os.environ["_EBBTIDE_CHECKS"] = "on"
+
 # Under nohup or in the background these come ignored, and programs under test would inherit that.
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
     if signal.getsignal(number) == signal.SIG_IGN:

@@ -247,7 +247,9 @@ def test_the_guest_is_not_linked_where_others_can_write(unspellable_guest, tmp_p
 
 def test_a_preload_with_a_similar_name_is_not_taken_for_the_guest(tmp_path):
     other = tmp_path / "libebbtide.so.notes"
-    outcome = run_ebbtide("--", "env", f"LD_PRELOAD={other}", "printenv", "LD_PRELOAD", budget="64M")
+    outcome = run_ebbtide(
+        "--", "env", f"LD_PRELOAD={other}", "printenv", "LD_PRELOAD", budget="64M"
+    )
     assert outcome.stdout == f"{find_guest()}:{other}\n"
 
 

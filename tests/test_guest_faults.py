@@ -102,6 +102,20 @@ def test_a_call_for_a_piece_fails(kind, ending):
     assert ending_of(outcome, kind, False) == ending
 
 
+@pytest.mark.parametrize("percent", [10, 2000])
+def test_pages_split_on_a_processor_of_any_speed(percent):
+    """The scene fails unless its pages split."""
+    assert run_with_fault("clock", percent, False, "scatter").succeeded().stdout == "right\n"
+
+
+def test_the_engine_checks_its_records_inside_the_tests_jobs():
+    assert os.environ["_EBBTIDE_CHECKS"]
+    outcome = run_paged(
+        program("spiller"), "spill", torture=False, env={"_EBBTIDE_CHECKS": "verbose"}
+    )
+    assert "the engine's records are sound" in outcome.succeeded().stderr
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("kind", "sticky"), SWEPT)
 def test_calls_for_pieces_fail(kind, sticky):

@@ -71,6 +71,11 @@ class Backend {
   // Writes zeros over attached, writable memory.
   virtual Status clear(Range range) = 0;
 
+  // Mappings held in reserve, since evicting a page takes some for a moment even as it frees
+  // others.
+  virtual void hold_spare_mappings() {}
+  virtual void release_spare_mappings() {}
+
   // Null if pages cannot be split.
   virtual FineBackend* fine() { return nullptr; }
 };

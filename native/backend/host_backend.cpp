@@ -56,6 +56,7 @@ Status mapping(long result) { return status_of(result, Failure::kMapping); }
 }  // namespace
 
 HostBackend::~HostBackend() {
+  release_spare_mappings();
   if (!whole_.empty()) sys::unmap(bytes_at(whole_.start), whole_.size);
 }
 
@@ -147,6 +148,24 @@ Status HostBackend::copy_out(Frame frame, std::size_t offset, std::byte* to, std
 Status HostBackend::clear(Range range) {
   std::memset(bytes_at(range.start), 0, range.size);
   return {};
+}
+
+// Neighbours with different protections do not merge, so each base page is a mapping.
+void HostBackend::hold_spare_mappings() {
+  constexpr std::size_t kSpare = 64;
+  if (!spare_mappings_.empty()) return;
+  const std::size_t step = sys::page_size();
+  const long start = sys::call(SYS_mmap, 0, kSpare * step, PROT_NONE, kAnonymous, -1, 0);
+  if (start < 0) return;
+  spare_mappings_ = {static_cast<Address>(start), kSpare * step};
+  for (std::size_t index = 1; index < kSpare; index += 2) {
+    sys::call(SYS_mprotect, start + index * step, step, PROT_READ);
+  }
+}
+
+void HostBackend::release_spare_mappings() {
+  const Range spare = std::exchange(spare_mappings_, {});
+  if (!spare.empty()) sys::unmap(bytes_at(spare.start), spare.size);
 }
 
 Status HostBackend::create_piece(std::size_t size, std::byte*& staged) {

@@ -38,6 +38,9 @@ class HostBackend final : public Backend, private FineBackend {
   Status copy_out(Frame frame, std::size_t offset, std::byte* to, std::size_t size) override;
   Status clear(Range range) override;
 
+  void hold_spare_mappings() override;
+  void release_spare_mappings() override;
+
   FineBackend* fine() override { return reserved_ ? this : nullptr; }
 
  private:
@@ -64,6 +67,7 @@ class HostBackend final : public Backend, private FineBackend {
   HostConfig config_;
   Range whole_;  // the space, a gap, then the berths
   Range space_;
+  Range spare_mappings_;
   bool reserved_ = false;
   MappedArray<FrameRecord> frames_;
   Frame frames_ever_ = 0;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "guest/growth_timer.hpp"
 #include "guest/guest.hpp"
 #include "guest/hook.hpp"
 #include "guest/report.hpp"
@@ -36,6 +37,7 @@ void prepare() {
   mask_before_fork = mask;
   if (!has_joined()) return;
   Guest& self = guest();
+  suspend_growth_timers();
   self.mappings.lock().lock();
   self.heap().lock().lock();
   block_signals(mask_of(SIGSEGV));
@@ -52,6 +54,7 @@ KernelMask unlock_all() {
   if (has_joined()) {
     guest().heap().lock().unlock();
     guest().mappings.lock().unlock();
+    resume_growth_timers();
   }
   const KernelMask mask = mask_before_fork;
   joining.unlock();

@@ -10,6 +10,7 @@
 
 #include "guest/exec.hpp"
 #include "guest/fork.hpp"
+#include "guest/growth_timer.hpp"
 #include "guest/hook.hpp"
 #include "guest/report.hpp"
 #include "guest/signals.hpp"
@@ -149,6 +150,7 @@ Guest* join() {
       self->~Guest();
       report_unmanaged_process(status);
     }
+    start_growth_timer();
   }
   return has_joined() ? &guest() : nullptr;
 }

@@ -35,7 +35,8 @@ Heap::Heap(Guest& guest)
       large_start_(guest.backend.space().start + guest.backend.space().size / 4),
       small_(config_for(guest.backend.space().start, large_start_, guest.page_size())),
       large_(config_for(large_start_, guest.backend.space().end(), guest.page_size())),
- admission_(guest.ledger, guest.residency.row(), signed_size(kFloorFrames * guest.page_size())) {}
+      admission_(guest.ledger, guest.residency.row(),
+                 signed_size(kFloorFrames * guest.page_size())) {}
 
 void* Heap::allocate(std::size_t size, std::size_t alignment, Kind kind) {
   if (size > arena().size) return nullptr;
@@ -134,9 +135,10 @@ bool Heap::resize_in_place(void* block, std::size_t size) {
 
 std::size_t Heap::size_of_large_block_at(Address address) {
   constexpr std::size_t kMostBlocks = 100'000;  // the search holds up every allocation
-  const Locked locked(lock_);
+  // The keeper must not wait for a thread that is paused, or that waits for the keeper.
+  const std::unique_lock locked(lock_, std::try_to_lock);
   std::size_t size = 0;
-  if (large_.stats().live_blocks > kMostBlocks) return size;
+  if (!locked || large_.stats().live_blocks > kMostBlocks) return size;
   large_.for_each_block([&](const Block& block) {
     if (block.range.contains(address)) size = block.range.size;
   });

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "guest/descriptors.hpp"
+#include "guest/growth.hpp"
 #include "guest/report.hpp"
 #include "guest/transfer.hpp"
 
@@ -17,6 +18,29 @@ namespace {
 // To preadv2 and pwritev2, -1 means the file's own position.
 off_t advanced(off_t offset, std::size_t done) {
   return offset < 0 ? offset : offset + static_cast<off_t>(done);
+}
+
+// A write may fill a file in memory, and a read a buffer that is not paged.
+Growth growth_of(int descriptor, Direction direction, off_t offset,
+                 std::span<const iovec> buffers) {
+  Growth growth;
+  std::size_t total = 0;
+  for (const iovec& buffer : buffers) {
+    total += buffer.iov_len;
+    if (direction == Direction::kIn && !is_managed(buffer.iov_base)) {
+      const Range range{address_of(buffer.iov_base), buffer.iov_len};
+      growth.bytes += growth_of_read(descriptor, offset, range).bytes;
+    }
+  }
+  return direction == Direction::kIn ? growth : growth_of_write(descriptor, offset, total);
+}
+
+template <class Call>
+ssize_t single(int descriptor, Direction direction, off_t offset, const void* start, size_t size,
+               const Call& call) {
+  const iovec buffer{const_cast<void*>(start), size};
+  return with_room(growth_of(descriptor, direction, offset, {&buffer, 1}),
+                   [&] { return transfer_buffer(descriptor, direction, start, size, call); });
 }
 
 template <class Call>
@@ -52,22 +76,21 @@ ssize_t between_processes(Next next, Direction direction, pid_t other, const iov
 
 }  // namespace
 
-#define HOOK_PLAIN(name, Buffer, direction)                                     \
-  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size)) {            \
-    return transfer_buffer(descriptor, direction, start, size,                  \
-                           [&](void* at, size_t part, size_t) {                 \
-                             return NEXT(name)(shielded(descriptor), at, part); \
-                           });                                                  \
+#define HOOK_PLAIN(name, Buffer, direction)                                                    \
+  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size)) {                           \
+    return single(descriptor, direction, -1, start, size, [&](void* at, size_t part, size_t) { \
+      return NEXT(name)(shielded(descriptor), at, part);                                       \
+    });                                                                                        \
   }
 HOOK_PLAIN(read, void*, Direction::kIn)
 HOOK_PLAIN(write, const void*, Direction::kOut)
 
-#define HOOK_POSITIONAL(name, Buffer, direction)                                      \
-  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size, off_t offset)) {    \
-    return transfer_buffer(                                                           \
-        descriptor, direction, start, size, [&](void* at, size_t part, size_t done) { \
-          return NEXT(name)(shielded(descriptor), at, part, advanced(offset, done));  \
-        });                                                                           \
+#define HOOK_POSITIONAL(name, Buffer, direction)                                               \
+  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size, off_t offset)) {             \
+    return single(descriptor, direction, offset, start, size,                                  \
+                  [&](void* at, size_t part, size_t done) {                                    \
+                    return NEXT(name)(shielded(descriptor), at, part, advanced(offset, done)); \
+                  });                                                                          \
   }
 HOOK_POSITIONAL(pread, void*, Direction::kIn)
 HOOK_POSITIONAL(pread64, void*, Direction::kIn)
@@ -87,23 +110,24 @@ HOOK(ssize_t, __pread64_chk,
 
 // `parameters` and `arguments` continue the lists after the count.
 #define COMMA_LIST(...) __VA_OPT__(, ) __VA_ARGS__
-#define HOOK_VECTORED(name, direction, parameters, arguments)                                      \
-  HOOK(ssize_t, name, (int descriptor, const iovec* buffers, int count COMMA_LIST parameters)) {   \
-    return vectored(descriptor, direction, buffers, count,                                         \
-                    [&](const iovec* window, int parts, [[maybe_unused]] size_t done) {            \
-                      return NEXT(name)(shielded(descriptor), window, parts COMMA_LIST arguments); \
-                    });                                                                            \
+#define HOOK_VECTORED(name, direction, offset, parameters, arguments)                            \
+  HOOK(ssize_t, name, (int descriptor, const iovec* buffers, int count COMMA_LIST parameters)) { \
+    const auto call = [&](const iovec* window, int parts, [[maybe_unused]] size_t done) {        \
+      return NEXT(name)(shielded(descriptor), window, parts COMMA_LIST arguments);               \
+    };                                                                                           \
+    return with_room(growth_of(descriptor, direction, offset, buffers_of(buffers, count)),       \
+                     [&] { return vectored(descriptor, direction, buffers, count, call); });     \
   }
-HOOK_VECTORED(readv, Direction::kIn, (), ())
-HOOK_VECTORED(writev, Direction::kOut, (), ())
-HOOK_VECTORED(preadv, Direction::kIn, (off_t at), (advanced(at, done)))
-HOOK_VECTORED(preadv64, Direction::kIn, (off_t at), (advanced(at, done)))
-HOOK_VECTORED(pwritev, Direction::kOut, (off_t at), (advanced(at, done)))
-HOOK_VECTORED(pwritev64, Direction::kOut, (off_t at), (advanced(at, done)))
-HOOK_VECTORED(preadv2, Direction::kIn, (off_t at, int flags), (advanced(at, done), flags))
-HOOK_VECTORED(preadv64v2, Direction::kIn, (off_t at, int flags), (advanced(at, done), flags))
-HOOK_VECTORED(pwritev2, Direction::kOut, (off_t at, int flags), (advanced(at, done), flags))
-HOOK_VECTORED(pwritev64v2, Direction::kOut, (off_t at, int flags), (advanced(at, done), flags))
+HOOK_VECTORED(readv, Direction::kIn, -1, (), ())
+HOOK_VECTORED(writev, Direction::kOut, -1, (), ())
+HOOK_VECTORED(preadv, Direction::kIn, at, (off_t at), (advanced(at, done)))
+HOOK_VECTORED(preadv64, Direction::kIn, at, (off_t at), (advanced(at, done)))
+HOOK_VECTORED(pwritev, Direction::kOut, at, (off_t at), (advanced(at, done)))
+HOOK_VECTORED(pwritev64, Direction::kOut, at, (off_t at), (advanced(at, done)))
+HOOK_VECTORED(preadv2, Direction::kIn, at, (off_t at, int flags), (advanced(at, done), flags))
+HOOK_VECTORED(preadv64v2, Direction::kIn, at, (off_t at, int flags), (advanced(at, done), flags))
+HOOK_VECTORED(pwritev2, Direction::kOut, at, (off_t at, int flags), (advanced(at, done), flags))
+HOOK_VECTORED(pwritev64v2, Direction::kOut, at, (off_t at, int flags), (advanced(at, done), flags))
 
 // A pipe keeps the very pages that it is given, so it is given copies.
 HOOK(ssize_t, vmsplice, (int descriptor, const iovec* buffers, size_t count, unsigned flags)) {

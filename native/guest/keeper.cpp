@@ -1,7 +1,6 @@
 #include "guest/keeper.hpp"
 
 #include <fcntl.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -11,12 +10,28 @@
 #include <string_view>
 
 #include "base/thread.hpp"
+#include "guest/growth_timer.hpp"
 #include "guest/guest.hpp"
 #include "guest/report.hpp"
 #include "ledger/division.hpp"
 
 namespace ebbtide::guest {
 namespace {
+
+// For ebbtide's own tests: has the engine check its invariants while it works.
+constexpr const char* kChecksVariable = "_EBBTIDE_CHECKS";
+bool says_if_sound = false;
+
+void judge_check(const char* fault) {
+  static std::atomic<bool> said;
+  if (fault != nullptr) {
+    Text line;
+    stop(line << "ebbtide: stopped: the engine's records are broken: " << fault << ".");
+  }
+  if (says_if_sound && guest().ledger.totals().spill_read_bytes != 0) {
+    say_once(said, "the engine's records are sound.");
+  }
+}
 
 bool main_thread_has_ended() {
   Descriptor file;
@@ -48,16 +63,35 @@ void check_unmanaged() {
 }
 
 Status Keeper::open() {
-  EBBTIDE_TRY(status_of(gauge_.open("/proc/self/statm", O_RDONLY), Failure::kLedger));
-  measure();
-  return {};
+  if (const char* checks = std::getenv(kChecksVariable)) {
+    says_if_sound = std::string_view(checks) == "verbose";
+    guest_.residency.keep_checking(judge_check);
+  }
+  return gauge_.open();
 }
 
 void Keeper::check() {
   const EngineCall engine;
-  measure();
+  start_growth_timer();
+  hold_if_overdrawn();
   widen_if_due();
+}
+
+void Keeper::hold_if_overdrawn() {
+  gauge_.measure();
   if (room() < -guest_.settings().headroom / 4) rebalance(true);
+}
+
+void Keeper::claim(std::int64_t bytes) {
+  const EngineCall engine;
+  guest_.residency.row().claimed_bytes += bytes;
+  if (room() < -guest_.settings().headroom / 4) rebalance(true);
+}
+
+void Keeper::release(std::int64_t bytes) {
+  const EngineCall engine;
+  gauge_.measure();
+  guest_.residency.row().claimed_bytes -= bytes;
 }
 
 // Once middling blocks are seen to pile up, as in a list of small arrays, the heap takes them too.
@@ -70,14 +104,14 @@ void Keeper::widen_if_due() {
   if (piled > guest_.settings().budget / 8) smallest_managed = kSmallestMiddling;
 }
 
-void Keeper::expect(std::size_t bytes) {
+void Keeper::expect(std::int64_t bytes) {
   start();
   const EngineCall engine;
-  expected_until_ = sys::now() + sys::kSecond;
-  const auto most = static_cast<std::size_t>(guest_.settings().budget);
-  raise_to(guest_.residency.row().expected_bytes, static_cast<std::int64_t>(std::min(bytes, most)));
+  start_growth_timer();
+  expected_until_ = INT64_MAX;
+  raise_to(guest_.residency.row().expected_bytes, std::min(bytes, guest_.settings().budget));
   if (room() < 0) rebalance(true);
-  expected_until_ = sys::now() + sys::kSecond;
+  expected_until_ = sys::now() + 10 * kLongestRound;
 }
 
 void Keeper::reset_in_child() {
@@ -85,12 +119,8 @@ void Keeper::reset_in_child() {
   movers_ = 0;
   is_learning_ = false;
   if (guest_.settings().tracing) guest_.start_foresight();
-  gauge_.forget_users();
-  inherited_ = 0;
-  if (gauge_.open("/proc/self/statm", O_RDONLY) < 0) return;  // the launcher's survey remains
-  const auto frames = static_cast<std::int64_t>(guest_.residency.stats().frame_bytes);
-  inherited_ = anonymous_bytes().value_or(frames) - frames;
-  raise_to(guest_.residency.row().forked_bytes, inherited_);
+  gauge_.reset_in_child();
+  restart_growth_timer();
 }
 
 void Keeper::restart_in_child() {
@@ -108,14 +138,19 @@ void Keeper::start_thread_once() {
 
 void Keeper::run() {
   FutexWord& bell = guest_.ledger.totals().bell;
+  Row& row = guest_.residency.row();
   sys::Nanoseconds reaped_at = 0;
+  // The launcher knows the engine's threads by this, when it lets a paused process give up frames.
+  const SignalsBlocked blocked;
+  stop_growth_timer();
+  row.keeper_thread = sys::call(SYS_gettid);
   while (true) {
     const std::uint32_t rung = bell;
     const sys::Nanoseconds now = sys::now();
-    guest_.residency.row().heartbeat = now;
-    if (now > expected_until_) guest_.residency.row().expected_bytes = 0;
+    row.heartbeat = now;
+    if (now > expected_until_) row.expected_bytes = 0;
     // After pthread_exit() in main, the process ends with its last thread: that must not be ours.
-    if (!measure() && main_thread_has_ended() && thread_count() == 2 + movers_) std::exit(0);
+    if (!gauge_.measure() && main_thread_has_ended() && thread_count() == 2 + movers_) std::exit(0);
     if (now - reaped_at > 250 * sys::kMillisecond) {
       reaped_at = now;
       guest_.residency.reap();
@@ -126,41 +161,16 @@ void Keeper::run() {
       }
     }
     if (guest_.residency.needs_movers()) start_movers();
+    if (const std::int64_t most = row.most_mappings.exchange(0)) {
+      guest_.residency.limit_mappings(most);
+    }
+    row.mappings = static_cast<std::int64_t>(guest_.residency.mappings());
     rebalance(false);
     raise_to(guest_.ledger.totals().peak_live_bytes, guest_.ledger.live_bytes());
     release_idle_frames(now);
     learn_if_crowded();
     futex_wait(bell, rung, pause(), FutexScope::kJob);
   }
-}
-
-// Null once the main thread has ended, which empties the file.
-std::optional<std::int64_t> Keeper::anonymous_bytes() {
-  std::array<char, 96> text{};
-  if (gauge_.call(SYS_pread64, text.data(), text.size() - 1, 0) <= 0) return std::nullopt;
-  char* next = text.data();
-  const std::int64_t size = std::strtoll(next, &next, 10);
-  const std::int64_t resident = std::strtoll(next, &next, 10);
-  const std::int64_t file_backed = std::strtoll(next, &next, 10);
-  if (size == 0) return std::nullopt;
-  return (resident - file_backed) * static_cast<std::int64_t>(sys::page_size());
-}
-
-bool Keeper::measure() {
-  Row& row = guest_.residency.row();
-  const std::size_t before = guest_.residency.stats().frame_bytes;
-  const std::optional<std::int64_t> anonymous = anonymous_bytes();
-  if (!anonymous) return false;
-  const std::size_t after = guest_.residency.stats().frame_bytes;
-  const auto [fewer, more] = std::minmax(before, after);
-  if (more - fewer <= 2 * guest_.page_size()) {
-    const std::int64_t other = *anonymous - static_cast<std::int64_t>(fewer) - inherited_;
-    row.other_bytes = std::max(other, std::int64_t{0});
-  }
-  if (rusage usage{}; row.forked_bytes != 0 && sys::call(SYS_getrusage, RUSAGE_SELF, &usage) == 0) {
-    row.faulted_bytes = usage.ru_minflt * static_cast<std::int64_t>(sys::page_size());
-  }
-  return true;
 }
 
 void Keeper::rebalance(bool patient) {
@@ -171,9 +181,13 @@ void Keeper::rebalance(bool patient) {
 
 void Keeper::start_movers() {
   const auto body = [](void*) -> void* {
+    const SignalsBlocked blocked;
+    stop_growth_timer();
     guest().residency.run_mover();
     return nullptr;
   };
+  if (movers_ == Residency::kMovers) return;
+  const SignalsBlocked restores_mask;  // our own hooks unblock SIGSEGV while a thread is started
   while (movers_ < Residency::kMovers && start_thread(body, nullptr)) ++movers_;
 }
 
@@ -203,11 +217,10 @@ void Keeper::release_idle_frames(sys::Nanoseconds now) {
 
 // About as long as the fastest allocator would need to use up the room that is left.
 sys::Nanoseconds Keeper::pause() const {
-  constexpr std::int64_t kBytesPerNanosecond = 4;
-  const std::int64_t margin = room() + guest_.settings().headroom / 2;
-  const sys::Nanoseconds shortest = guest_.settings().torture ? 20 : 4;
-  return std::clamp(margin / kBytesPerNanosecond, shortest * sys::kMillisecond,
-                    100 * sys::kMillisecond);
+  const JobSettings& settings = guest_.settings();
+  const sys::Nanoseconds shortest = kLongestRound / (settings.torture ? 5 : 25);
+  return std::clamp(time_to_fill(settings, room() + settings.headroom / 2), shortest,
+                    kLongestRound);
 }
 
 std::int64_t Keeper::room() const {

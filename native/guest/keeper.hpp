@@ -2,10 +2,7 @@
 // when that grows or another process needs them, and returns frames that have long been idle.
 #pragma once
 
-#include <optional>
-
-#include "base/descriptor.hpp"
-#include "base/status.hpp"
+#include "guest/gauge.hpp"
 
 namespace ebbtide::guest {
 
@@ -22,20 +19,23 @@ class Keeper {
   }
   // Measures now, and if the budget is overdrawn, holds the caller until that is mended.
   void check();
-  // Makes room for memory that is about to be filled, and keeps it until the launcher has seen it.
-  void expect(std::size_t bytes);
+  // The same for a signal handler, or any caller that has blocked signals.
+  void hold_if_overdrawn();
+  // Waits for room that the caller is about to fill, and keeps it until that is done. Signal-safe.
+  void claim(std::int64_t bytes);
+  void release(std::int64_t bytes);
+  // Makes room for memory that is likely to be filled soon, and keeps it for a short while.
+  void expect(std::int64_t bytes);
 
   // The parts of a fork: while the child is alone with the locks, and once it may start threads.
   void reset_in_child();
   void restart_in_child();
 
-  Descriptor& gauge() { return gauge_; }
+  Descriptor& gauge() { return gauge_.file(); }
 
  private:
   void start_thread_once();
   [[noreturn]] void run();
-  std::optional<std::int64_t> anonymous_bytes();
-  bool measure();
   void widen_if_due();
   void rebalance(bool patient);
   void start_movers();
@@ -45,12 +45,11 @@ class Keeper {
   std::int64_t room() const;
 
   Guest& guest_;
-  Descriptor gauge_;  // /proc/self/statm
+  Gauge gauge_{guest_};
   std::atomic<bool> started_{false};
   bool parent_had_started_ = false;
   bool is_learning_ = false;
   int movers_ = 0;
-  std::int64_t inherited_ = 0;
   std::atomic<sys::Nanoseconds> expected_until_{0};
   std::atomic<std::int64_t> checked_bytes_{0};
   std::atomic<std::int64_t> middling_growth_{0};

@@ -5,9 +5,10 @@
 
 #include <cstring>
 
+#include "guest/growth.hpp"
 #include "guest/pins.hpp"
 #include "guest/report.hpp"
-#include "guest/shared_memory.hpp"
+#include "guest/signals.hpp"
 
 namespace ebbtide::guest {
 namespace {
@@ -124,6 +125,14 @@ int protect(void* start, size_t size, bool is_read_write, const char* name, cons
   });
 }
 
+// If the process is at the kernel's limit on mappings, the engine gives up some of its own.
+bool free_some_mappings() {
+  if (!has_joined() || is_vfork_child()) return false;
+  const long probe = sys::call(SYS_mmap, 0, 1, PROT_NONE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (probe >= 0) sys::unmap(bytes_at(probe), 1);
+  return probe == -ENOMEM && EngineCall()->give_up_mappings();
+}
+
 }  // namespace
 
 HOOK(void*, mmap,
@@ -149,16 +158,19 @@ HOOK(void*, mmap,
       return fail<void*>(ENOMEM);
     }
   }
-  if ((flags & MAP_ANONYMOUS) != 0 && (protection & PROT_WRITE) != 0) note_unmanaged(size);
-  if ((flags & MAP_SHARED) != 0 && (protection & PROT_WRITE) != 0) {
-    expect_shared_memory((flags & MAP_ANONYMOUS) != 0 ? -1 : descriptor, size);
-  }
-  // The next allocator maps memory while it starts, when a look-up would re-enter it.
-  if (link_mmap.resolved.load(std::memory_order_relaxed) != nullptr) {
-    return NEXT(mmap)(start, size, protection, flags, descriptor, offset);
-  }
-  return bytes_at(
-      sys::gate(SYS_mmap, start, size, long{protection}, long{flags}, long{descriptor}, offset));
+  const auto call = [&] {
+    // The next allocator maps memory while it starts, when a look-up would re-enter it.
+    if (link_mmap.resolved.load(std::memory_order_relaxed) != nullptr) {
+      return NEXT(mmap)(start, size, protection, flags, descriptor, offset);
+    }
+    return static_cast<void*>(bytes_at(
+        sys::gate(SYS_mmap, start, size, long{protection}, long{flags}, long{descriptor}, offset)));
+  };
+  return with_room(prepare_for_mapping(size, protection, flags, descriptor, offset), [&] {
+    void* mapped = call();
+    while (mapped == MAP_FAILED && errno == ENOMEM && free_some_mappings()) mapped = call();
+    return mapped;
+  });
 }
 
 HOOK(void*, mmap64,

@@ -97,7 +97,7 @@ PLAIN_64(mkostemps, "p") PLAIN(mkdtemp, "p") PLAIN(memfd_create, "s") PLAIN_64(s
 PLAIN(setmntent, "s") PLAIN(mq_open, "s..p") PLAIN(mq_unlink, "s") PLAIN(ftok, "s")
 PLAIN(name_to_handle_at, ".spp") PLAIN(open_by_handle_at, ".p")
 
-PLAIN(dup, "#") PLAIN(fdopen, "#") PLAIN_64(ftruncate, "#") PLAIN_64(fallocate, "#")
+PLAIN(dup, "#") PLAIN(fdopen, "#") PLAIN_64(ftruncate, "#")
 PLAIN_64(fcntl, "#.p") PLAIN_64(lockf, "#")
 
 PLAIN_64(stat, "sp") PLAIN_64(lstat, "sp") PLAIN_64(fstat, "#p") PLAIN_64(fstatat, ".sp")
@@ -122,7 +122,6 @@ PLAIN(lsetxattr, "ss3") PLAIN(fsetxattr, ".s3") PLAIN(listxattr, "s2") PLAIN(lli
 PLAIN(flistxattr, ".2") PLAIN(removexattr, "ss") PLAIN(lremovexattr, "ss") PLAIN(fremovexattr, ".s")
 
 PLAIN(pipe, "p") PLAIN(pipe2, "p") PLAIN(ioctl, "..P") PLAIN(signalfd, ".p")
-PLAIN_64(sendfile, "#.p") PLAIN(splice, ".p#p") PLAIN(copy_file_range, ".p#p")
 PLAIN(eventfd_read, ".p") PLAIN(getentropy, "1") PLAIN(mq_getattr, ".p") PLAIN(mq_setattr, ".pp")
 PLAIN(mq_send, ".2") PLAIN(mq_timedsend, ".2..p") PLAIN(mq_receive, ".2.p")
 PLAIN(mq_timedreceive, ".2.pp") PLAIN(msgsnd, ".P") PLAIN(msgrcv, ".P") PLAIN(semop, ".P")

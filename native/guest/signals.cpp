@@ -3,6 +3,7 @@
 #include <sys/syscall.h>
 #include <ucontext.h>
 
+#include "guest/growth_timer.hpp"
 #include "guest/guest.hpp"
 #include "guest/hook.hpp"
 #include "guest/report.hpp"
@@ -97,8 +98,9 @@ __attribute__((noinline)) void pass_on_segv(siginfo_t* info, ucontext_t* context
 // False if the signal is not the pager's. The kernel gives a handler fresh floating-point state and
 // puts back the thread's, so only errno is left to keep.
 bool serve(const siginfo_t& info, const ucontext_t& context) {
-  if (info.si_code <= 0 || !is_managed(info.si_addr)) return false;
   const sys::KeepErrno keep;
+  if (serve_growth_timer(info)) return true;
+  if (info.si_code <= 0 || !is_managed(info.si_addr)) return false;
   require_attended();
   std::optional<Access> access;
   if (const std::optional<bool> wrote = was_write(context)) {

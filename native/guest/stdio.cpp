@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "guest/finally.hpp"
+#include "guest/growth.hpp"
 #include "guest/io.hpp"
 #include "guest/pins.hpp"
 #include "guest/transfer.hpp"
@@ -33,8 +34,8 @@ size_t move_few(Next next, Direction direction, void* start, size_t size, FILE* 
 }
 
 template <class Next>
-size_t move_items(Next next, Direction direction, void* start, size_t each, size_t count,
-                  FILE* stream) {
+size_t move_in_windows(Next next, Direction direction, void* start, size_t each, size_t count,
+                       FILE* stream) {
   size_t size = 0;
   if (!is_managed(start) || __builtin_mul_overflow(each, count, &size) || size == 0) {
     return next(start, each, count, stream);
@@ -46,6 +47,21 @@ size_t move_items(Next next, Direction direction, void* start, size_t each, size
   };
   const ssize_t moved = transfer_buffer(-1, direction, start, size, call, Cutting::kFullStream);
   return moved < 0 ? 0 : moved / each;
+}
+
+template <class Next>
+size_t move_items(Next next, Direction direction, void* start, size_t each, size_t count,
+                  FILE* stream) {
+  const int descriptor = stream->_fileno;  // fileno() would set errno for a stream in memory
+  const Range buffer{address_of(start), each * count};
+  Growth growth;
+  if (direction == Direction::kOut) {
+    growth = growth_of_write(descriptor, -1, buffer.size);
+  } else if (!is_managed(start)) {
+    growth = growth_of_read(descriptor, -1, buffer);
+  }
+  return with_room(growth,
+                   [&] { return move_in_windows(next, direction, start, each, count, stream); });
 }
 
 // Errs towards yes, which only costs a copy.

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "guest/growth_timer.hpp"
 #include "guest/hook.hpp"
 #include "guest/pins.hpp"
 #include "guest/signal_deferral.hpp"
@@ -27,6 +28,7 @@ void end_thread(void* key) {
     pthread_setspecific(end_key, key);
     return;
   }
+  stop_growth_timer();
   if (has_joined()) block_signals(kDeferrable);
   if (const SignalStack* stack = SignalStack::ensure()) stack->trim();
 }
@@ -75,6 +77,7 @@ void attend_thread() {
   static bool has_key;
   pthread_once(&once, [] { has_key = pthread_key_create(&end_key, end_thread) == 0; });
   if (has_key) pthread_setspecific(end_key, &end_key);
+  start_growth_timer();
 }
 
 HOOK(int, pthread_create,

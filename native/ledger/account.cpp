@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "ledger/division.hpp"
+#include "ledger/timing.hpp"
 
 namespace ebbtide {
 
@@ -56,7 +57,7 @@ bool Account::others_will_shrink() const {
   bool all_awake = true;
   for (const Row& other : ledger_.rows()) {
     if (&other == &row() || other.heartbeat == 0) continue;
-    const bool awake = can_shrink(other, now);
+    const bool awake = can_shrink(ledger_, other, now);
     if (awake && other.frame_bytes > std::max(level, other.fixed_bytes.load())) return true;
     all_awake = all_awake && awake;
   }
@@ -79,11 +80,10 @@ void Account::take() { row().frame_bytes += page_size(); }
 
 void Account::hunger() {
   constexpr std::int64_t kStep = 8;
-  constexpr sys::Nanoseconds kLasts = 100 * sys::kMillisecond;
-  constexpr sys::Nanoseconds kBetweenRings = 5 * sys::kMillisecond;
+  constexpr sys::Nanoseconds kBetweenRings = kLongestRound / 20;
   const sys::Nanoseconds now = sys::now();
   row().wanted_bytes = row().frame_bytes + kStep * page_size();
-  row().wanted_until = now + kLasts;
+  row().wanted_until = now + response_time(ledger_.totals());
   if (ledger_.rows().size() > 1 && now - last_rung_ > kBetweenRings) {
     last_rung_ = now;
     ledger_.ring();

@@ -36,7 +36,8 @@ class Admission {
   template <class PromisePages>
   void convert_to_pages(PromisePages promise_pages) {
     if (blocks_ == 0) return;
-    row_->asked_bytes = blocks_;  // so that the others count the blocks neither twice nor not at all
+    // Meanwhile the other processes see the blocks as a request, and so wait for the outcome.
+    row_->asked_bytes = blocks_;
     row_->promised_bytes = blocks_ = 0;
     promise_pages();
     row_->asked_bytes = 0;

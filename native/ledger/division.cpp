@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ledger/timing.hpp"
+
 namespace ebbtide {
 namespace {
 
@@ -16,7 +18,8 @@ std::int64_t total_at(const Ledger& ledger, std::int64_t level, sys::Nanoseconds
     const std::int64_t held = row.frame_bytes;
     const std::int64_t demand =
         is_hungry(row, now) ? std::max(held, row.wanted_bytes.load()) : held;
-    const std::int64_t kept = std::max(row.fixed_bytes.load(), can_shrink(row, now) ? 0 : held);
+    const std::int64_t kept =
+        std::max(row.fixed_bytes.load(), can_shrink(ledger, row, now) ? 0 : held);
     total += std::min(demand, std::max(level, kept));
   }
   return total;
@@ -26,17 +29,26 @@ std::int64_t total_at(const Ledger& ledger, std::int64_t level, sys::Nanoseconds
 
 bool is_hungry(const Row& row, sys::Nanoseconds now) { return row.wanted_until > now; }
 
-bool can_shrink(const Row& row, sys::Nanoseconds now) {
-  return row.heartbeat != 0 && now - row.heartbeat < 2 * sys::kSecond;
+bool can_shrink(const Ledger& ledger, const Row& row, sys::Nanoseconds now) {
+  return row.heartbeat != 0 && now - row.heartbeat < patience(ledger.totals());
 }
 
 std::int64_t pool_bytes(const Ledger& ledger) {
   const JobSettings& settings = ledger.settings();
-  std::int64_t pool = settings.budget - settings.headroom - ledger.totals().unseen_bytes;
+  const JobTotals& totals = ledger.totals();
+  std::int64_t pool = settings.budget - settings.headroom - totals.unseen_bytes -
+                      (totals.shared_memory_added - totals.shared_memory_surveyed);
   for (const Row& row : ledger.rows()) {
-    pool -= row.other_bytes + row.expected_bytes + guessed_copies(row);
+    pool -= row.other_bytes + row.expected_bytes + row.claimed_bytes + guessed_copies(row);
   }
   return pool;
+}
+
+bool holds_what_others_need(const Ledger& ledger, const Row& row, sys::Nanoseconds now) {
+  const std::int64_t level = fair_level(ledger, now);
+  if (level == kNoLevel) return false;
+  return row.frame_bytes > std::max(level, row.fixed_bytes.load()) ||
+         ledger.shared_bytes() > level || ledger.totals().shares_leaving != 0;
 }
 
 std::int64_t fair_level(const Ledger& ledger, sys::Nanoseconds now) {

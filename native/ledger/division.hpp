@@ -15,9 +15,11 @@ inline constexpr std::int64_t kNoLevel = INT64_MAX;
 std::int64_t pool_bytes(const Ledger& ledger);
 // The most that one process may hold beyond its fixed bytes' claim, or kNoLevel.
 std::int64_t fair_level(const Ledger& ledger, sys::Nanoseconds now);
+// Whether the job is short of memory, and this process may have frames to give up.
+bool holds_what_others_need(const Ledger& ledger, const Row& row, sys::Nanoseconds now);
 
 bool is_hungry(const Row& row, sys::Nanoseconds now);
 // False for a process that is suspended, or too small to have a keeper.
-bool can_shrink(const Row& row, sys::Nanoseconds now);
+bool can_shrink(const Ledger& ledger, const Row& row, sys::Nanoseconds now);
 
 }  // namespace ebbtide

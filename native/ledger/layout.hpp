@@ -15,8 +15,8 @@ namespace ebbtide {
 
 using Tally = std::atomic<std::int64_t>;
 using RowIndex = std::uint32_t;
-using Slot = std::uint32_t;   // a page-sized place in the spill file
-using Share = std::uint32_t;  // a frame that processes hold in common since a fork
+using Slot = std::uint32_t;          // a page-sized place in the spill file
+using Share = std::uint32_t;         // a frame that processes hold in common since a fork
 using PromisedPage = std::uint32_t;  // a page's worth of contents that the job must keep
 
 inline void raise_to(Tally& peak, std::int64_t value) {
@@ -38,6 +38,8 @@ struct JobSettings {
   bool tracing = false;
   std::uint32_t piece_size = 4 * kKiB;
   std::uint32_t most_pieces = 0;
+  std::int64_t fill_rate = 1;  // bytes a microsecond, of new memory, by all processors together
+  bool uses_growth_timers = false;
   std::array<char, 64> journals_path{};  // opens the file that holds a journal for each row
   std::array<char, 64> spill_path{};     // opens the unlinked spill file
   std::array<char, 256> spill_directory{};
@@ -54,11 +56,17 @@ struct JobTotals {
   // Written by the launcher: what the job holds beyond its rows, and what the disk can take.
   Tally unseen_bytes;
   Tally spill_capacity;
+  // The shared memory that processes have seen themselves fill, in all. Until a survey has covered
+  // it, it comes off the budget.
+  Tally shared_memory_added;
+  Tally shared_memory_surveying;
+  Tally shared_memory_surveyed;
 
   Tally rows_ever;
   IdUsage slots;
   IdUsage shares;
-  Tally slots_allocated;  // the file's length
+  Tally slots_allocated;   // the file's length
+  Tally slowest_transfer;  // in nanoseconds, of late
   Tally shares_leaving;
   Tally share_changes;
   IdUsage promised_pages;
@@ -89,12 +97,16 @@ struct alignas(64) Row {
   Tally frame_bytes;     // private frames
   Tally fixed_bytes;     // what it cannot give up: its pins and its floor
   Tally other_bytes;     // what cannot be paged, less what came with a fork
-  Tally expected_bytes;  // shared memory that is about to be filled
+  Tally expected_bytes;  // shared memory that is likely to be filled soon
+  Tally claimed_bytes;   // room that threads wait for, or are filling in a call under way
   Tally live_bytes;
   Tally promised_bytes;  // for its blocks since its last fork, lazy ones aside, and some to spare
   Tally wanted_bytes;
   Tally wanted_until;
   Tally heartbeat;  // its keeper's last round; without one it cannot be asked to shrink
+  Tally keeper_thread;
+  Tally mappings;       // the most that its engine may be taking
+  Tally most_mappings;  // a new limit on those, from the launcher; else 0
   // Copy-on-write shows in no cheap figure. Until the launcher's next survey, each page fault is
   // taken for a copy of one of the base pages that a fork has shared.
   Tally forked_bytes;

@@ -152,7 +152,8 @@ void Ledger::clear_row(RowIndex index) {
     row.updates_ended = row.updates_begun.load();
   }
   row.asked_bytes = 0;
-  promised_pages_.for_each_held(index, [&](PromisedPage page) { release_promised_page(index, page); });
+  promised_pages_.for_each_held(index,
+                                [&](PromisedPage page) { release_promised_page(index, page); });
   shares_.for_each_held(index, [&](Share share) {
     if (!has_copy(share)) mark_staying(index, share);  // it may have died while writing it out
     release_share(index, share);
@@ -160,7 +161,8 @@ void Ledger::clear_row(RowIndex index) {
   slots_.for_each_held(index, [&](Slot slot) { release_slot(index, slot); });
   for (Tally* tally : {&row.frame_bytes, &row.fixed_bytes, &row.other_bytes, &row.expected_bytes,
                        &row.live_bytes, &row.promised_bytes, &row.wanted_bytes, &row.wanted_until,
-                       &row.heartbeat, &row.forked_bytes, &row.faulted_bytes,
+                       &row.heartbeat, &row.claimed_bytes, &row.keeper_thread, &row.mappings,
+                       &row.most_mappings, &row.forked_bytes, &row.faulted_bytes,
                        &row.surveying_faulted_bytes, &row.surveyed_faulted_bytes}) {
     *tally = 0;
   }
@@ -191,12 +193,14 @@ void Ledger::ring() {
 }
 
 void Ledger::begin_survey() {
+  totals().shared_memory_surveying = totals().shared_memory_added.load();
   for (Row& row : rows()) row.surveying_faulted_bytes = row.faulted_bytes.load();
 }
 
 void Ledger::end_survey(std::int64_t unseen_bytes) {
   const std::int64_t growth = unseen_bytes - totals().unseen_bytes.exchange(unseen_bytes);
   for (Row& row : rows()) row.surveyed_faulted_bytes = row.surveying_faulted_bytes.load();
+  totals().shared_memory_surveyed = totals().shared_memory_surveying.load();
   if (growth > settings().page_size) ring();
 }
 
@@ -238,9 +242,8 @@ void Ledger::offer_copy(RowIndex row, Share share, SavedCopy copy) {
   }
 }
 
-std::optional<SavedCopy> Ledger::take_copy(RowIndex row, Share share) {
+SavedCopy Ledger::take_copy(RowIndex row, Share share) {
   const std::uint64_t copy = share_records_[share].copy;
-  if (copy == 0) return std::nullopt;
   const Update update(rows_[row]);
   slots_.hold(row, slot_of(copy));
   return SavedCopy{slot_of(copy), static_cast<std::uint32_t>(copy)};

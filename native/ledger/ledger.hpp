@@ -59,7 +59,8 @@ class Ledger {
   // The first holder to write a shared frame out leaves the copy here for the others.
   void offer_copy(RowIndex row, Share share, SavedCopy copy);
   bool has_copy(Share share) const { return share_records_[share].copy != 0; }
-  std::optional<SavedCopy> take_copy(RowIndex row, Share share);
+  // The share has a copy, and the row holds the share but not yet that copy's slot.
+  SavedCopy take_copy(RowIndex row, Share share);
   // A shared frame's memory is freed only when every holder has dropped it: this asks them to.
   void mark_leaving(RowIndex row, Share share);
   void mark_staying(RowIndex row, Share share);
@@ -67,7 +68,9 @@ class Ledger {
 
   std::optional<PromisedPage> claim_promised_page(RowIndex row);
   void release_promised_page(RowIndex row, PromisedPage page);
-  bool promised_page_is_private(PromisedPage page) const { return promised_pages_.holders(page) == 1; }
+  bool promised_page_is_private(PromisedPage page) const {
+    return promised_pages_.holders(page) == 1;
+  }
 
   // Gives a child of a fork every slot, share and promised page of its parent.
   void bequeath(RowIndex parent, RowIndex child);

@@ -79,7 +79,8 @@ void Ledger::repair() {
   std::int64_t false_leaving = totals().shares_leaving;
   for (Share share = 0; share < totals().shares.ever; ++share) {
     if (is_leaving(share)) --false_leaving;
-    if (const std::uint64_t copy = share_records_[share].copy) slots.count_true_holder(slot_of(copy));
+    if (const std::uint64_t copy = share_records_[share].copy)
+      slots.count_true_holder(slot_of(copy));
   }
   if (finished_updates(rows()) != updates) return;
 

@@ -11,12 +11,19 @@ Status Residency::fault(Address address, std::optional<Access> access, Faulter& 
   ++account_.ledger().totals().faults;
   Page& page = table_.at(address);
   const bool is_timed = config_.times_faults && is_watching();
-  if (is_timed && page.state != State::kAttached) thread.pace.begin_fault(sys::thread_time());
+  if (is_timed && page.state != State::kAttached) {
+    thread.pace.begin_fault(sys::thread_time(), {tiers_.scan_time(), move_time_.value()});
+  }
   Status status;
-  if (page.state == State::kSplit) status = fault_on_piece(page, address, access, thread, served);
+  while (page.state == State::kSplit) {
+    status = fault_on_piece(page, address, access, thread, served);
+    if (!retreat_from(status)) break;
+    status = {};
+  }
   if (status.ok() && page.state != State::kSplit) {
     status = serve(page, address, access, thread, served);
   }
+  check_if_due();
   if (is_timed) thread.pace.end_fault(sys::thread_time());
   return status;
 }
@@ -32,7 +39,8 @@ Status Residency::serve(Page& page, Address address, std::optional<Access> repor
     if (!served) return {};
     access = Access::kWrite;
   }
-  policy_.favour().begin_fault(&thread, table_.index(page), sys::now());
+  policy_.favour().begin_fault(&thread, table_.index(page), sys::now(),
+                               response_time(account_.ledger().totals()));
   if (page.state != State::kAttached && !std::exchange(page.noticed, true)) {
     notice(page, address, access, thread.pace.is_hurried());
   } else if (access == Access::kWrite) {
@@ -104,6 +112,7 @@ void Residency::unpin(std::span<const PinRequest> requests) {
     for (Page& page : table_.under(request.range)) drop_pin(page);
   }
   publish_pins();
+  check_if_due();
 }
 
 Status Residency::wire(Range range) {
@@ -148,6 +157,13 @@ bool Residency::is_wired(Range range) {
 }
 
 Status Residency::bring(Page& page, Access access) {
+  while (true) {
+    const Status status = try_to_bring(page, access);
+    if (!retreat_from(status)) return status;
+  }
+}
+
+Status Residency::try_to_bring(Page& page, Access access) {
   while (true) {
     if (page.busy || forking_) {
       const Stall stall(*this);
@@ -200,7 +216,7 @@ bool Residency::lend_zeros(Page& page) {
   // Each loan can cost a page table and a mapping.
   constexpr std::size_t kMostLoans = 512;
   if (page.home.kind != Home::Kind::kZeros || !has_contents(page)) return false;
-  if (table_.size(Queue::kLentZeros) >= kMostLoans) {
+  if (table_.size(Queue::kLentZeros) >= std::clamp<std::size_t>(most_units_ / 4, 4, kMostLoans)) {
     Page& oldest = *table_.oldest(Queue::kLentZeros);
     if (oldest.pins != 0 || !withdraw_loan(oldest).ok()) table_.move(oldest, Queue::kLentZeros);
   }

@@ -10,7 +10,8 @@ Page* Residency::choose_victim(bool desperate) {
 
 Status Residency::park(Page& page) {
   if (page.state == State::kParked) return {};
-  EBBTIDE_TRY(backend_.park(page.frame, table_.address(page)));
+  const auto move = [&] { return backend_.park(page.frame, table_.address(page)); };
+  EBBTIDE_TRY(config_.times_faults ? move_time_.time(move) : move());
   set_out_of_reach(page, State::kParked);
   return {};
 }
@@ -55,22 +56,32 @@ Status Residency::evict_frozen(Page& page) {
   } else {
     has_evicted_ = true;
     if (page.dirty) {
-      if (const std::optional<SavedCopy> copy = ledger.take_copy(account_.index(), page.share)) {
-        page.home = {Home::Kind::kDisk, 0, copy->checksum, 0, copy->slot};
-      } else {
-        ledger.mark_leaving(account_.index(), page.share);  // or every holder would write it at once
-        const Status saved = save(page);
-        file(page, Queue::kFrozen);
-        if (!saved.ok()) ledger.mark_staying(account_.index(), page.share);
-        EBBTIDE_TRY(saved);
-        ledger.offer_copy(account_.index(), page.share, {static_cast<Slot>(page.home.place), page.home.checksum});
-      }
+      if (!ledger.has_copy(page.share)) EBBTIDE_TRY(save_for_all_holders(page));
+      const SavedCopy copy = ledger.take_copy(account_.index(), page.share);
+      page.home = {Home::Kind::kDisk, 0, copy.checksum, 0, copy.slot};
     }
     page.home.life = seen.life;
     ledger.mark_leaving(account_.index(), page.share);
   }
   drop_frozen_frame(page);
   static_cast<void>(take_frame(page));
+  return {};
+}
+
+// Leaves a copy in the ledger. If two holders write at once, the later copy is dropped, since
+// admission counts a shared page once.
+Status Residency::save_for_all_holders(Page& page) {
+  Ledger& ledger = account_.ledger();
+  ledger.mark_leaving(account_.index(), page.share);  // the other holders then wait for this copy
+  const Status saved = save(page);
+  file(page, Queue::kFrozen);
+  if (!saved.ok()) {
+    ledger.mark_staying(account_.index(), page.share);
+    return saved;
+  }
+  ledger.offer_copy(account_.index(), page.share,
+                    {static_cast<Slot>(page.home.place), page.home.checksum});
+  tiers_.release(page.home);
   return {};
 }
 

@@ -11,10 +11,12 @@ namespace ebbtide {
 
 class Favour {
  public:
-  // The favour passes on only when its holder has got further, or has stopped faulting.
-  void begin_fault(const void* thread, PageIndex page, sys::Nanoseconds now) {
-    const bool lapsed = !faulting_ && now - last_fault_ > kSlice;
-    const bool has_had_turn = count_ > kPages && now - since_ > kSlice;
+  // The favour passes on only when its holder has got further, or has stopped faulting, for a
+  // whole `turn`.
+  void begin_fault(const void* thread, PageIndex page, sys::Nanoseconds now,
+                   sys::Nanoseconds turn) {
+    const bool lapsed = !faulting_ && now - last_fault_ > turn;
+    const bool has_had_turn = count_ > kPages && now - since_ > turn;
     if (thread != holder_ && (holder_ == nullptr || lapsed || has_had_turn)) {
       holder_ = thread;
       since_ = now;
@@ -38,7 +40,6 @@ class Favour {
 
  private:
   static constexpr std::size_t kPages = 4;
-  static constexpr sys::Nanoseconds kSlice = 100 * sys::kMillisecond;
 
   const void* holder_ = nullptr;
   std::array<PageIndex, kPages> pages_{};

@@ -15,7 +15,10 @@ Status Residency::obtain_frame(Frame& frame) {
     const bool below_floor = loose_frames() < floor_;
     std::optional<Frame> found = take_spare_frame();
     if (!found && create_frame(frame, false).ok()) found = frame;
-    const bool cannot_evict = rounds != 0 && account_.room() > 0;
+    // Unpageable memory may have grown since the blocks were admitted. The headroom is for that.
+    const JobSettings& settings = account_.ledger().settings();
+    const std::int64_t overdraft = rounds > 2 ? settings.headroom / 4 / settings.page_size : 0;
+    const bool cannot_evict = rounds != 0 && account_.room() + overdraft > 0;
     if (!found && (below_floor || cannot_evict) && create_frame(frame, true).ok()) found = frame;
     if (!found) found = take_ready_frame();
     if (found) {
@@ -82,7 +85,10 @@ std::optional<Frame> Residency::frame_without_waiting() {
 }
 
 std::int64_t Residency::leeway() const {
-  const std::int64_t allowed = account_.leeway();
+  // Pieces give way to frames when mappings are short, so they do not count here.
+  const auto whole = static_cast<std::int64_t>(mapped_units() - resident_pieces_);
+  const std::int64_t allowed =
+      std::min(account_.leeway(), static_cast<std::int64_t>(most_units_ + pinned_pages_) - whole);
   if (config_.ceiling == SIZE_MAX) return allowed;
   return std::min(allowed, static_cast<std::int64_t>(config_.ceiling + pinned_pages_ - frames()));
 }
@@ -90,8 +96,12 @@ std::int64_t Residency::leeway() const {
 // A forced frame may overdraw the budget, and may release the lock to wait for room.
 Status Residency::create_frame(Frame& frame, bool forced) {
   if (forced) {
-    account_.take();
+    // A frame that does not exist yet must not count as one, or measurements would miss as much.
+    const auto bytes = static_cast<std::int64_t>(table_.page_size());
+    row().claimed_bytes += bytes;
     wait_for_room();
+    account_.take();
+    row().claimed_bytes -= bytes;
     raise_to(account_.ledger().totals().peak_counted_bytes, account_.ledger().counted_bytes());
   } else if (leeway() <= 0 || !account_.try_take()) {
     account_.hunger();
@@ -115,15 +125,25 @@ Frame Residency::take_frame(Page& page) {
   return page.frame;
 }
 
-// Bounded: going over the budget is reported, while waiting for ever would be a hang.
+bool Residency::is_job_shrinking(ProgressWatch& watch) const {
+  const Ledger& ledger = account_.ledger();
+  return watch.is_falling(ledger.resident_bytes(), sys::now(), patience(ledger.totals()));
+}
+
+// Lasts while the other processes give up frames. If they stop, the job goes over its budget and
+// that is reported, whereas waiting for ever would be a hang.
 void Residency::wait_for_room() {
-  const sys::Nanoseconds deadline = sys::now() + 2 * sys::kSecond;
-  while (account_.room() < 0 && sys::now() < deadline) {
-    account_.ledger().reap(account_.index());
+  Ledger& ledger = account_.ledger();
+  ProgressWatch watch;
+  sys::Nanoseconds pause = kLongestRound / 128;
+  while (account_.room() < 0 && sys::now() >= next_wait_at_) {
+    ledger.reap(account_.index());
     if (!account_.others_will_shrink()) return;
-    account_.ledger().ring();
+    if (!is_job_shrinking(watch)) next_wait_at_ = sys::now() + patience(ledger.totals());
+    ledger.ring();
     const Unlocked unlocked(lock_);
-    sys::sleep(sys::kMillisecond);
+    sys::sleep(pause);
+    pause = std::min(2 * pause, kLongestRound / 8);  // many processes may be waiting
   }
 }
 

@@ -21,7 +21,7 @@ bool Residency::relieve_full_disk(Status failure) {
     raise_to(ledger.totals().full_disk_requests, awaited);
     ledger.ring();
     const auto is_awaited = [&](const Row& other) {
-      return other.full_disk_answer < awaited && can_shrink(other, sys::now());
+      return other.full_disk_answer < awaited && can_shrink(ledger, other, sys::now());
     };
     answer_full_disk();
     while (std::ranges::any_of(ledger.rows(), is_awaited)) {

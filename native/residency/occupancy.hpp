@@ -46,6 +46,8 @@ class Occupancy {
       }
     }
   }
+  // Has the next call visit this page, whose death the reader could not act on.
+  void announce_again(PageIndex page) { announce(page, std::uint64_t{1} << (page % 64)); }
 
  private:
   void announce(PageIndex any_in_word, std::uint64_t deaths);

@@ -74,6 +74,7 @@ struct Page {
   bool hot;
   std::uint8_t glances;        // how many touches in a row were in a hurry
   std::uint8_t tick, returns;  // when it was last opened, and how often in that tick
+  bool missed_free;            // it was freed while busy or pinned, and must be looked at again
   bool noticed;                // a thread has counted its touch, and is bringing it in
   bool frozen;                 // its frame is `share`, and is read-only
   std::int8_t streak;          // how many neighbours were touched just before; negative: downwards

@@ -33,43 +33,6 @@ ResidencyStats Residency::stats() {
           .touches = touches_};
 }
 
-const char* Residency::check() {
-  const Locked locked(lock_);
-  while (busy_pages_ != 0) changed_.wait(lock_);
-  std::size_t owned = idle_count_ + credits_, pinned = 0, queued = 0, pieces = 0;
-  for (const Page& page : table_.first(occupancy_.pages_ever())) {
-    const bool queue_has_frames = page.queue != Queue::kNone && page.queue <= Queue::kFrozen;
-    if (page.has_frame() != queue_has_frames) return "a page is in the wrong kind of queue";
-    if (page.frozen != (page.queue == Queue::kFrozen)) return "a frozen page is astray";
-    if (page.has_frame() && !page.frozen && (page.pins != 0) != (page.queue == Queue::kPinned)) {
-      return "a pinned page can be evicted, or a loose one cannot";
-    }
-    if (page.writable && (!page.dirty || page.frozen)) return "a write would go unnoticed";
-    if (page.queue == Queue::kReady && page.dirty) return "a dirty page is ready to be dropped";
-    if (page.has_frame() && !page.dirty && page.home.kind == Home::Kind::kNone) {
-      return "a clean page has no home";
-    }
-    if (page.state == State::kSplit) {
-      if (page.home.kind != Home::Kind::kDisk) return "a split page has no slot";
-      pieces += std::ranges::count_if(pieces_.of(page.split), [](const Piece& piece) {
-        return piece.state != Piece::State::kAbsent;
-      });
-    }
-    owned += page.has_frame() && !page.frozen ? 1 : 0;
-    pinned += page.pins != 0 ? 1 : 0;
-    queued += page.queue != Queue::kNone ? 1 : 0;
-  }
-  for (int queue = 1; queue < static_cast<int>(Queue::kCount); ++queue) {
-    for (Page* page = table_.oldest(static_cast<Queue>(queue)); page; page = table_.newer(*page)) {
-      if (page->queue != static_cast<Queue>(queue) || queued-- == 0) return "a queue is tangled";
-    }
-  }
-  if (queued != 0) return "a queue has lost a page";
-  if (pieces != resident_pieces_ || pieces > piece_capacity(credits_)) return "a piece is unpaid";
-  if (owned != frames()) return "the account does not match the frames";
-  return pinned == pinned_pages_ ? nullptr : "the pins do not add up";
-}
-
 bool Residency::has_contents(const Page& page) const {
   return page.home.is_borrowed() ||
          (page.home.kind != Home::Kind::kNone && page.home.life == use(page).life);
@@ -135,7 +98,8 @@ void Residency::wait_at_fork() {
 void Residency::collect_deaths() {
   occupancy_.collect_deaths([&](PageIndex index) {
     Page& page = table_[index];
-    if (page.busy || page.pins != 0 || page.home.is_borrowed()) return;
+    page.missed_free = page.busy || page.pins != 0;
+    if (page.missed_free || page.home.is_borrowed()) return;
     if (page.state == State::kAbsent) {
       if (has_contents(page)) return;
       tiers_.release(page.home);
@@ -153,6 +117,11 @@ void Residency::collect_deaths() {
   });
 }
 
+// For a page that has stopped being busy or pinned.
+void Residency::recall_missed_free(Page& page) {
+  if (std::exchange(page.missed_free, false)) occupancy_.announce_again(table_.index(page));
+}
+
 void Residency::add_pin(Page& page) {
   if (page.pins++ == 0) ++pinned_pages_;
 }
@@ -160,6 +129,7 @@ void Residency::add_pin(Page& page) {
 void Residency::drop_pin(Page& page) {
   if (--page.pins != 0) return;
   --pinned_pages_;
+  recall_missed_free(page);
   if (config_.parks_unpinned && page.state == State::kAttached && !page.busy) {
     static_cast<void>(park(page));
   }

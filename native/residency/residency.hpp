@@ -11,6 +11,8 @@
 #include <span>
 
 #include "foresight/foresight.hpp"
+#include "ledger/timing.hpp"
+#include "residency/pace.hpp"
 #include "residency/page_promises.hpp"
 #include "residency/piece_table.hpp"
 #include "residency/policy.hpp"
@@ -80,6 +82,8 @@ class Residency {
   ResidencyStats stats();
   // Null if the page table, its queues and the account agree; else what is wrong.
   const char* check();
+  // From now on check() runs every so often, and `on_verdict` gets its result under the lock.
+  void keep_checking(void (*on_verdict)(const char* fault));
 
   // Bringing pages in (access.cpp).
 
@@ -152,12 +156,21 @@ class Residency {
   // Does the movers' work in the calling thread, until there is none.
   void settle();
   bool needs_movers() const { return needs_movers_.load(std::memory_order_relaxed); }
-  // Gives up what this process holds beyond its part. With `patient`, also waits a while for the
-  // other processes to do so.
+  // Gives up what this process holds beyond its part. With `patient`, that goes on until the job
+  // is within its budget, and includes waiting for the other processes to give up theirs.
   Status rebalance(bool patient);
   // Returns up to `bytes` of frames that hold nothing live to the system, and says how much.
   std::size_t release_spare(std::size_t bytes);
   void reap();
+
+  // Staying within the kernel's limit on mappings (mappings.cpp).
+
+  // As many as the frames, pieces and loans may be taking.
+  std::size_t mappings();
+  // From now on they take no more than this, unless the floor needs it.
+  void limit_mappings(std::size_t most);
+  // For when the kernel has none left. False if the engine has none to give up.
+  bool give_up_mappings();
 
   // Forking (fork.cpp). The lock is held from the first call to the end of either of the others.
 
@@ -171,6 +184,10 @@ class Residency {
   class Busy;
   class Stall;
   static constexpr int kAttempts = 3;  // at making room, before a failure is reported
+
+  // check.cpp
+  const char* find_fault();
+  void check_if_due();
 
   // residency.cpp
   PageUse use(const Page& page) const { return occupancy_.use(table_.index(page)); }
@@ -189,6 +206,7 @@ class Residency {
   void wait_until_idle(Page& page);
   void wait_at_fork();
   void collect_deaths();
+  void recall_missed_free(Page& page);
   void add_pin(Page& page);
   void drop_pin(Page& page);
   void publish_pins();
@@ -199,6 +217,7 @@ class Residency {
   Status serve(Page& page, Address address, std::optional<Access> access, Faulter& thread,
                bool& served);
   Status bring(Page& page, Access access);
+  Status try_to_bring(Page& page, Access access);
   Status attach(Page& page, Access access);
   Status allow_writes(Page& page);
   bool lend_zeros(Page& page);
@@ -234,6 +253,7 @@ class Residency {
   Status drop_pieces(Page& page);
   void drop_pieces_if_dead(Page& page);
   std::size_t piece_capacity(std::size_t credits) const;
+  std::size_t piece_limit() const;
   std::size_t most_credits() const;
   bool may_take_credit() const;
   void return_credit();
@@ -252,6 +272,7 @@ class Residency {
   void destroy_frame(Frame frame);
   Frame take_frame(Page& page);
   void keep_idle(Frame frame) { idle_[idle_count_++] = frame; }
+  bool is_job_shrinking(ProgressWatch& watch) const;
   void wait_for_room();
 
   // eviction.cpp
@@ -259,6 +280,7 @@ class Residency {
   Status park(Page& page);
   Status evict(Page& page);
   Status evict_frozen(Page& page);
+  Status save_for_all_holders(Page& page);
   Status save(Page& page);
   bool reclaim_slot();
   Status withdraw_loan(Page& page);
@@ -272,6 +294,12 @@ class Residency {
   Status empty(Page& page);
   Status empty_at_once(Range range);
   void lend_file(Range range);
+
+  // mappings.cpp
+  std::size_t mapped_units() const;
+  std::int64_t units_left() const;
+  Status shed_unit(bool& progress);
+  bool retreat_from(Status failure);
 
   // upkeep.cpp
   void wake_mover();
@@ -315,6 +343,7 @@ class Residency {
   std::size_t stalled_threads_ = 0;
   sys::Nanoseconds stalled_since_ = 0;
   sys::Nanoseconds movers_rest_until_ = 0;
+  sys::Nanoseconds next_wait_at_ = 0;  // after a wait for room that came to nothing
   std::atomic<bool> needs_movers_{false};
   sys::Nanoseconds last_pressure_ = 0;
   bool is_pressed_ = false;  // it has lately needed a victim
@@ -322,12 +351,16 @@ class Residency {
   bool forking_ = false;
   bool stopping_ = false;
 
+  std::size_t most_units_ = INT32_MAX;
   std::size_t credits_ = 0;
   std::size_t resident_pieces_ = 0;
   std::size_t reads_since_piece_ = 0;  // of whole pages
   int hurried_reads_ = 0;              // lately
   bool clearing_pieces_ = false;
   std::atomic<Address> last_read_at_{0};
+  RunningMedian move_time_;
+  void (*on_verdict_)(const char*) = nullptr;
+  std::size_t calls_since_check_ = 0;
 };
 
 // Claims a page for a scope in which the lock may be released.
@@ -343,6 +376,7 @@ class Residency::Busy {
   ~Busy() {
     page_.busy = false;
     --engine_.busy_pages_;
+    engine_.recall_missed_free(page_);
     engine_.changed_.notify_all();
   }
 

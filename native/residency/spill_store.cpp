@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "ledger/timing.hpp"
+
 namespace ebbtide {
 
 Status SpillStore::open() {
@@ -71,6 +73,7 @@ Status SpillStore::allocate_through(Slot slot) {
 }
 
 long SpillStore::transfer(long call, std::int64_t at, Address buffer, std::size_t size) {
+  const sys::Nanoseconds start = sys::now();
   bool direct = direct_;
   for (std::size_t done = 0; done < size;) {
     const long moved = file_.call(call, buffer + done, size - done, at + done);
@@ -84,6 +87,7 @@ long SpillStore::transfer(long call, std::int64_t at, Address buffer, std::size_
       return moved == 0 ? -EIO : moved;
     }
   }
+  record_transfer(account_.ledger().totals(), sys::now() - start);
   return 0;
 }
 

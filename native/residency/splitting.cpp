@@ -80,7 +80,7 @@ Status Residency::fault_on_piece(Page& page, Address address, std::optional<Acce
     }
     piece.run = run_before(page, index);
     if (piece.run >= kLongRun || is_disk_tight()) return join(page);
-    if (resident_pieces_ < piece_capacity(credits_)) {
+    if (resident_pieces_ < piece_limit()) {
       last_read_at_.store(address, std::memory_order_relaxed);
       return load_piece(page, index, access.value_or(Access::kRead));
     }
@@ -240,18 +240,28 @@ void Residency::drop_pieces_if_dead(Page& page) {
 }
 
 std::size_t Residency::piece_capacity(std::size_t credits) const {
-  return std::min(credits * table_.page_size() / (config_.piece_size + kPieceOverhead),
-                  config_.most_pieces);
+  return credits * table_.page_size() / (config_.piece_size + kPieceOverhead);
 }
 
-// Whole pages keep enough frames for the streams that run beside the walk.
+// How many pieces may be in memory with the credits that are held, and the mappings that are left.
+std::size_t Residency::piece_limit() const {
+  constexpr std::int64_t kFewest = 16;  // several threads' instructions must get their operands
+  const std::int64_t mappable = static_cast<std::int64_t>(resident_pieces_) + units_left();
+  return std::min({piece_capacity(credits_), config_.most_pieces,
+                   static_cast<std::size_t>(std::max(mappable, kFewest))});
+}
+
+// Of the frames that the budget allows, whole pages keep enough for the streams that run beside
+// the walk.
 std::size_t Residency::most_credits() const {
-  const std::size_t loose = frames() - std::min(frames(), pinned_pages_);
+  const std::size_t allowed = frames() + std::max(leeway(), std::int64_t{0});
+  const std::size_t loose = allowed - std::min(allowed, pinned_pages_);
   return std::max<std::size_t>(loose - std::min(loose, config_.floor + loose / 8), 1);
 }
 
 bool Residency::may_take_credit() const {
-  return piece_capacity(credits_) < config_.most_pieces && credits_ < most_credits();
+  const std::size_t capacity = piece_capacity(credits_);
+  return capacity < config_.most_pieces && capacity == piece_limit() && credits_ < most_credits();
 }
 
 void Residency::return_credit() {
@@ -283,7 +293,7 @@ Status Residency::make_room_for_piece() {
 
 // Movers write pieces behind, in batches, so that a fault finds room.
 bool Residency::needs_room_for_pieces() {
-  const std::size_t capacity = piece_capacity(credits_);
+  const std::size_t capacity = piece_limit();
   const std::size_t spare = capacity - std::min(capacity, resident_pieces_);
   if (spare >= capacity / 32 || may_take_credit())
     clearing_pieces_ = false;

@@ -68,7 +68,7 @@ Status Tiers::load_piece(const Home& home, std::size_t offset, std::span<std::by
 Status Tiers::save_to_disk(Frame frame, Home& home, bool frozen) {
   const std::size_t page = backend_.page_size();
   if (const std::byte* view = frozen ? nullptr : backend_.host_view(frame)) {
-    home.checksum = checksum(view, page);
+    home.checksum = scan_time_.time([&] { return checksum(view, page); });
     return store_.write(home.place, 0, view, page);
   }
   const Locked locked(bounce_lock_);
@@ -86,7 +86,7 @@ Status Tiers::load_from_disk(Frame frame, const Home& home) {
   std::uint32_t sum = 0;
   if (std::byte* view = backend_.host_view(frame)) {
     EBBTIDE_TRY(store_.read(home.place, 0, view, page));
-    sum = checksum(view, page);
+    sum = scan_time_.time([&] { return checksum(view, page); });
   } else {
     const Locked locked(bounce_lock_);
     for (std::size_t offset = 0; offset < page; offset += bounce_.size()) {

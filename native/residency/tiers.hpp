@@ -5,6 +5,7 @@
 
 #include "backend/backend.hpp"
 #include "base/mapped_array.hpp"
+#include "base/median.hpp"
 #include "residency/page.hpp"
 #include "residency/spill_store.hpp"
 
@@ -33,6 +34,8 @@ class Tiers {
                     std::uint32_t sum);
 
   SpillStore& store() { return store_; }
+  // The processor time that one pass over a page takes, as checksums show it.
+  sys::Nanoseconds scan_time() const { return scan_time_.value(); }
 
  private:
   Status save_to_disk(Frame frame, Home& home, bool frozen);
@@ -46,6 +49,7 @@ class Tiers {
   std::size_t free_entries_ = 0;
   Mutex bounce_lock_;  // innermost; held across I/O, and only for a busy page
   MappedArray<std::byte> bounce_;
+  RunningMedian scan_time_;
 };
 
 }  // namespace ebbtide

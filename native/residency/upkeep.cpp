@@ -30,7 +30,6 @@ void Residency::wake_mover() {
 
 // A mover that fails only rests: the touch that needs the work meets the failure, and reports it.
 bool Residency::move_something() {
-  constexpr sys::Nanoseconds kRest = 100 * sys::kMillisecond;
   if (movers_rest_until_ != 0 && sys::now() < movers_rest_until_) return false;
   bool progress = false;
   Status status = shed(progress);
@@ -47,8 +46,10 @@ bool Residency::move_something() {
       }
     }
   }
-  if (!progress && (needs_room_for_pieces() || (pieces_should_yield() && needs_cleaning()))) {
+  if (!progress && pieces_should_yield() && needs_cleaning()) {
     status = shed_pieces(progress);
+  } else if (!progress && needs_room_for_pieces()) {
+    status = evict_oldest_piece(progress);  // the credits stay, for the pieces to come
   }
   if (!progress && needs_cleaning()) {
     if (Page* victim = choose_victim(false)) {
@@ -59,7 +60,7 @@ bool Residency::move_something() {
       while (Page* page = table_.oldest(Queue::kWanted)) table_.move(*page, Queue::kNone);
     }
   }
-  movers_rest_until_ = status.ok() ? 0 : sys::now() + kRest;
+  movers_rest_until_ = status.ok() ? 0 : sys::now() + response_time(account_.ledger().totals());
   return progress;
 }
 
@@ -76,6 +77,10 @@ bool Residency::needs_cleaning() const {
 
 // One step towards this process's part of the budget.
 Status Residency::shed(bool& progress) {
+  if (units_left() < 0) {
+    EBBTIDE_TRY(shed_unit(progress));
+    if (progress) return {};
+  }
   const std::int64_t surplus = -leeway();
   if (surplus > 0 || (spare_frames() != 0 && account_.room() <= 0 && account_.others_are_hungry() &&
                       !is_hungry(row(), sys::now()))) {
@@ -100,12 +105,13 @@ Status Residency::shed(bool& progress) {
   if (table_.size(Queue::kFrozen) == 0 || account_.shared_surplus() <= 0) return {};
   for (Page* page = table_.oldest(Queue::kFrozen); page != nullptr; page = table_.newer(*page)) {
     if (page->pins != 0 || policy_.favour().covers(table_.index(*page))) continue;
-    if (account_.ledger().is_leaving(page->share) && page->dirty &&
-        !account_.ledger().has_copy(page->share)) {
+    const bool is_leaving = account_.ledger().is_leaving(page->share);
+    if (is_leaving && page->dirty && !account_.ledger().has_copy(page->share)) {
       continue;  // another holder is writing it
     }
     progress = true;
-    return thaw(*page) ? Status{} : evict_frozen(*page);
+    // Keeping a frame that another holder has saved would store its contents twice.
+    return !is_leaving && thaw(*page) ? Status{} : evict_frozen(*page);
   }
   return {};
 }
@@ -132,8 +138,8 @@ Status Residency::settle_shares() {
 }
 
 Status Residency::rebalance(bool patient) {
-  // Bounded, so that the caller gets to measure again.
-  const sys::Nanoseconds deadline = sys::now() + (patient ? 500 : 10) * sys::kMillisecond;
+  // A caller that is not patient must get to measure again.
+  const sys::Nanoseconds deadline = sys::now() + kLongestRound / 10;
   const Locked locked(lock_);
   wait_at_fork();
   collect_deaths();
@@ -141,7 +147,12 @@ Status Residency::rebalance(bool patient) {
   answer_full_disk();
   adjust_floor();
   EBBTIDE_TRY(settle_shares());
-  for (bool progress = true; progress && sys::now() < deadline;) {
+  if (patient) account_.ledger().ring();
+  ProgressWatch watch;
+  const auto goes_on = [&] {
+    return patient ? account_.room() < 0 && is_job_shrinking(watch) : sys::now() < deadline;
+  };
+  for (bool progress = true; progress && goes_on();) {
     wait_at_fork();
     progress = false;
     if (const Status status = shed(progress); !status.ok()) {
@@ -149,12 +160,13 @@ Status Residency::rebalance(bool patient) {
       wait_at_fork();
       EBBTIDE_TRY(shed(progress));
     }
-    if (!progress && patient && saving_ != 0 && leeway() < 0) {
+    if (!progress && patient && busy_pages_ > seeking_ && leeway() < 0) {
       changed_.wait(lock_);
       progress = true;
     }
   }
   if (patient) wait_for_room();
+  check_if_due();
   return {};
 }
 

@@ -61,21 +61,4 @@ class Window {
   std::size_t for_results_ = 0;
 };
 
-// How fast one thread faults, by its processor time. All zero bytes is a calm thread.
-class Pace {
- public:
-  void begin_fault(sys::Nanoseconds now) {
-    haste_ += (kCalm - std::min(now - resumed_, kCalm) - haste_) / 32;
-  }
-  void end_fault(sys::Nanoseconds now) { resumed_ = now; }
-  // Whether it moves on far too soon to have used much of any page.
-  bool is_hurried() const { return kCalm - haste_ < kGlance; }
-
- private:
-  static constexpr sys::Nanoseconds kCalm = 400'000, kGlance = 30'000;
-
-  sys::Nanoseconds resumed_ = 0;
-  sys::Nanoseconds haste_ = 0;  // how far its mean time between faults is below kCalm
-};
-
 }  // namespace ebbtide

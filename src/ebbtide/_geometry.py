@@ -22,7 +22,7 @@ def headroom_for(budget: int) -> int:
 
 def page_size_for(budget: int) -> int:
     """Each frame can take a mapping, and the hole beside it another."""
-    most_frames = _mapping_limit() // 4
+    most_frames = mapping_limit() // 4
     page_size = HUGE_PAGE
     while budget // page_size > most_frames:
         page_size *= 2
@@ -31,7 +31,7 @@ def page_size_for(budget: int) -> int:
 
 def pieces_for(budget: int, page_size: int) -> tuple[int, int]:
     """The size of a split page's pieces, and how many the mappings left over allow."""
-    spare = _mapping_limit() - 2 * budget // page_size - _PROGRAM_MAPPINGS
+    spare = mapping_limit() - 2 * budget // page_size - _PROGRAM_MAPPINGS
     most = min(max(spare // 2, 0), _MOST_PIECES)
     size = os.sysconf("SC_PAGE_SIZE")
     while 2 * size * most <= budget and 2 * size <= min(_LARGEST_PIECE, page_size // 4):
@@ -47,7 +47,7 @@ def journals_for(rows: int, journal_bytes: int) -> int:
     return min(rows, largest_file // journal_bytes)
 
 
-def _mapping_limit() -> int:
+def mapping_limit() -> int:
     limit = read_text(PROC / "sys/vm/max_map_count").strip()
     return int(limit) if limit.isdigit() else _USUAL_MAPPING_LIMIT
 

@@ -9,10 +9,13 @@ from typing import Self
 
 from ebbtide import _core, _geometry
 from ebbtide._events import microseconds_now
+from ebbtide._growth_probes import measure_fill_rate, timers_spare_system_calls
 from ebbtide._limits import CgroupLimit
+from ebbtide._mapping_census import MappingCensus
+from ebbtide._meter import JobMeter
+from ebbtide._paused import PausedProcesses
 from ebbtide._procfs import PROC
-from ebbtide._sizes import KIB, MIB
-from ebbtide._survey import ProcessTree
+from ebbtide._sizes import KIB
 
 _SMALLEST_MANAGED = 64 * KIB
 _TORTURE_SMALLEST_MANAGED = 2 * KIB
@@ -21,11 +24,9 @@ _MOST_PROCESSES = 1024
 _SPARE_SHARES = 4096
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
-_PAUSE_PER_SURVEY_SECOND = 15
-_HEADROOM_USED_PER_SECOND = 1280 * MIB
+# Each survey takes a core from the job, so they are spaced by what they are measured to cost.
+_PAUSE_PER_SURVEY_SECOND = 50
 _DISK_CHECK_SECONDS = 0.5
-_STEADYING_SECONDS = 1
-_FEW_PROCESSES = 2  # the program and the launcher's witness
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,6 @@ class Job:
         self._headroom = _geometry.headroom_for(budget)
         self.page_size = _TORTURE_PAGE_SIZE if torture else _geometry.page_size_for(budget)
         self._slots = _geometry.slots_for(spill_dir, spill_limit, self.page_size)
-        self._cgroup = cgroup
-        self._tree = ProcessTree()
         self._spill = tempfile.TemporaryFile(dir=spill_dir, buffering=0)  # noqa: SIM115
         self._journals = os.memfd_create("ebbtide-journals")
         self.journal_count = _geometry.journals_for(_MOST_PROCESSES, _core.JOURNAL_BYTES)
@@ -86,6 +85,8 @@ class Job:
             tracing=tracing,
             piece_size=piece_size,
             most_pieces=most_pieces,
+            fill_rate=measure_fill_rate(),
+            uses_growth_timers=timers_spare_system_calls(),
             journals_path=os.fsencode(self.journals_path),
             spill_path=os.fsencode(_path_for_children(self._spill.fileno())),
             spill_directory=os.fsencode(spill_dir),
@@ -95,10 +96,11 @@ class Job:
         self.environment = {
             "EBBTIDE_JOB": f"{os.fstat(ledger).st_ino}:{smallest}:{_path_for_children(ledger)}"
         }
-        self._unseen: list[tuple[float, int]] = []
+        self._meter = JobMeter(self._ledger, budget, self._headroom, cgroup)
+        self._census = MappingCensus(self._ledger)
+        self._paused = PausedProcesses(self._ledger)
         self._disk_checked = -_DISK_CHECK_SECONDS
-        self._own_bytes = self._bytes = self._peak_bytes = self._tree.unreclaimable_bytes()
-        self._unpageable = self._peak_unpageable = self._latest_unpageable = self._own_bytes
+        self._tree_due = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -133,9 +135,9 @@ class Job:
         ledger = self._ledger
         return {
             "microseconds": microseconds_now(),
-            "job_bytes": self._bytes,
+            "job_bytes": self._meter.job_bytes,
             "resident_bytes": ledger.resident_bytes,
-            "unpageable_bytes": self._unpageable,
+            "unpageable_bytes": self._meter.unpageable_bytes,
             "live_bytes": ledger.live_bytes,
             "spilled_bytes": ledger.slots_claimed * self.page_size,
             "spill_read_bytes": ledger.spill_read_bytes,
@@ -143,35 +145,53 @@ class Job:
             "stall_microseconds": ledger.stall_nanoseconds // 1000,
         }
 
+    @property
+    def tracing_refusal(self) -> str | None:
+        """Why a paused process could not be made to give up its memory, if that has happened."""
+        return self._paused.refusal
+
     def pids(self) -> list[int]:
-        return self._tree.pids()
+        """As last listed."""
+        return self._meter.tree.pids()
+
+    def list_processes(self) -> list[int]:
+        self._meter.tree.refresh()
+        return self.pids()
 
     def survey(self) -> float:
         """Tells the processes what they cannot see of the job. Returns the pause until the next."""
-        started = time.thread_time()
         self._ledger.reap()
         self._check_disk()
-        if not self._measure():
-            self._measure()
-        pause = (time.thread_time() - started) * _PAUSE_PER_SURVEY_SECOND
-        # Each survey takes a core from the job, so they come no sooner than the headroom asks.
-        pause = max(pause, self._headroom / _HEADROOM_USED_PER_SECOND)
-        if 2 * self._bytes < self._budget:
+        self._census.take_if_due()
+        started = time.thread_time()
+        if self._meter.cgroup_suffices and time.monotonic() < self._tree_due:
+            self._meter.read_cgroup()
+            pause = self._pause_after(time.thread_time() - started)
+        else:
+            self._meter.read_tree()
+            spent = time.thread_time() - started
+            self._tree_due = time.monotonic() + spent * _PAUSE_PER_SURVEY_SECOND
+            pause = self._pause_after(spent)
+        return 0 if self._paused.attend() else pause
+
+    def _pause_after(self, seconds_spent: float) -> float:
+        pause = seconds_spent * _PAUSE_PER_SURVEY_SECOND
+        if 2 * self._meter.job_bytes < self._budget:
             pause *= 4
         return min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def stats(self) -> JobStats:
         ledger = self._ledger
-        peak = max(self._peak_bytes, ledger.peak_counted_bytes + self._own_bytes)
+        peak = max(self._meter.peak_job_bytes, ledger.peak_counted_bytes + self._meter.own_bytes)
         return JobStats(
             budget_bytes=self._budget,
             budget_held=peak <= self._budget,
             headroom_bytes=self._headroom,
-            job_bytes=self._bytes,
+            job_bytes=self._meter.job_bytes,
             peak_job_bytes=peak,
             resident_bytes=ledger.resident_bytes,
-            unpageable_bytes=self._unpageable,
-            peak_unpageable_bytes=self._peak_unpageable,
+            unpageable_bytes=self._meter.unpageable_bytes,
+            peak_unpageable_bytes=self._meter.peak_unpageable_bytes,
             peak_live_bytes=ledger.peak_live_bytes,
             spill_read_bytes=ledger.spill_read_bytes,
             spill_written_bytes=ledger.spill_written_bytes,
@@ -187,42 +207,6 @@ class Job:
             self._disk_checked = time.monotonic()
             most = self._slots * self.page_size
             self._ledger.set_spill_capacity(_geometry.spill_capacity(self._spill.fileno(), most))
-
-    def _measure(self) -> bool:
-        """False, with nothing reported, if the processes are no longer those last listed."""
-        ledger = self._ledger
-        pids = self._tree.pids()
-        ledger.begin_survey()
-        counted, resident = ledger.counted_bytes, ledger.resident_bytes
-        total = self._tree.unreclaimable_bytes()
-        charged = total
-        if self._cgroup is not None:
-            # Files in tmpfs and other tenants of the cgroup come out of the same limit.
-            slack = self._cgroup.limit - self._budget
-            charged = max(total, self._cgroup.unreclaimable_bytes() - slack)
-        counted = (counted + ledger.counted_bytes) // 2
-        resident = max(resident, ledger.resident_bytes)
-        self._tree.refresh()
-        if self._tree.pids() != pids:
-            return False  # a fork or an exit has moved memory between the terms of the sum
-        ledger.end_survey(self._steadied(max(charged - counted, 0), len(pids)))
-
-        # Processes are read one after another, so only what two surveys agree on is reported.
-        self._peak_bytes = max(self._peak_bytes, min(self._bytes, total))
-        self._bytes = total
-        unpageable = max(total - resident, 0)
-        self._unpageable = min(self._latest_unpageable, unpageable)
-        self._latest_unpageable = unpageable
-        self._peak_unpageable = max(self._peak_unpageable, self._unpageable)
-        return True
-
-    def _steadied(self, unseen: int, processes: int) -> int:
-        """Frames in transit make each process's count err for a moment, and the errors add up."""
-        now = time.monotonic()
-        window = _STEADYING_SECONDS if processes > _FEW_PROCESSES else 0
-        self._unseen = [(then, size) for then, size in self._unseen if now - then < window]
-        self._unseen.append((now, unseen))
-        return max(size for _, size in self._unseen)
 
 
 def _path_for_children(descriptor: int) -> Path:

@@ -80,7 +80,7 @@ def _launch(command: Sequence[str], settings: Settings, console: Console) -> int
     with _open_job(settings, cgroup) as job, contextlib.ExitStack() as cleanup:
         job.survey()
         # Children that we have from an `exec ebbtide run`, such as the tee of a log.
-        bystanders = set(job.pids())
+        bystanders = set(job.list_processes())
         monitor = Monitor(
             job,
             spill_dir=Path(settings.spill_dir),
@@ -183,8 +183,7 @@ def _end_tree(job: Job, child: Child, bystanders: Set[int]) -> None:
     deadline = time.monotonic() + _KILL_PATIENCE_SECONDS
     while time.monotonic() < deadline:
         child.reap()
-        job.survey()
-        survivors = set(job.pids()) - bystanders
+        survivors = set(job.list_processes()) - bystanders
         if not survivors:
             return
         for pid in survivors:

@@ -15,7 +15,6 @@ from ebbtide._procfs import (
     read_text,
 )
 
-# Version 1 does not tell unreclaimable kernel memory from caches, so none of it is counted.
 _UNRECLAIMABLE = {
     1: ("total_rss", "total_shmem"),
     2: (
@@ -37,10 +36,21 @@ class CgroupLimit:
     directory: Path
     version: int
 
-    def unreclaimable_bytes(self) -> int:
-        """What counts against the limit and cannot be dropped, for every process in the cgroup."""
+    def unreclaimable_bytes(self, most_kernel_bytes: int = 0) -> int:
+        """What counts against the limit and cannot be dropped, for every process in the cgroup.
+
+        Version 1 does not tell the kernel's own memory from its caches of names and inodes, so no
+        more than `most_kernel_bytes` of the two is counted there.
+        """
         counters = read_counters(self.directory / "memory.stat", *_UNRECLAIMABLE[self.version])
-        return sum(counters.values())
+        if self.version == 2:
+            return sum(counters.values())
+        kernel = read_text(self.directory / "memory.kmem.usage_in_bytes").strip()
+        return sum(counters.values()) + min(int(kernel or 0), most_kernel_bytes)
+
+    def shared_memory_bytes(self) -> int:
+        name = "shmem" if self.version == 2 else "total_shmem"
+        return read_counter(self.directory / "memory.stat", name) or 0
 
     def oom_kills(self) -> int:
         """How many processes the kernel has killed for memory, in this cgroup and below it."""

@@ -39,6 +39,7 @@ class Monitor:
         self._thrashing = ThrashDetector()
         self._exit_status: int | None = None
         self._warned_of_room = self._warned_of_preload = self._told_of_oom = False
+        self._warned_of_pause = False
 
     def snapshot(self) -> dict[str, object]:
         """The fields of the stats file. Any thread may call it."""
@@ -54,6 +55,7 @@ class Monitor:
         self._refresh()
         self._suspects.observe(self._stats.job_bytes - self._stats.resident_bytes)
         self._check_room()
+        self._check_paused()
         block_bytes = self._job.paging_block_bytes
         if warning := self._thrashing.observe(self._elapsed(), self._stats, block_bytes):
             self._console.warning(warning)
@@ -97,6 +99,15 @@ class Monitor:
                 f"{format_size(stats.unpageable_bytes)} cannot be paged, which leaves no room in "
                 f"the budget of {format_size(stats.budget_bytes)}; the job goes on, but may "
                 f"exceed it. Likely source: {self._suspects.likeliest()}, or raise --budget"
+            )
+
+    def _check_paused(self) -> None:
+        if (refusal := self._job.tracing_refusal) and not self._warned_of_pause:
+            self._warned_of_pause = True
+            self._console.warning(
+                "a paused process keeps memory that the others need, since ptrace is refused here "
+                f"({refusal}). The job may exceed its budget; continue the process, "
+                "or raise --budget"
             )
 
     def _check_preload(self) -> None:

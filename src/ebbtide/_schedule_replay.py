@@ -41,7 +41,7 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
         self._least_budget = schedule._least_budget(self._geometry)
         self._require_budget()
         self._buffers: dict[Hashable, Buffer] = {}
-        self._chores: dict[Hashable, Callable[[Buffer], None]] = {}  # once streams have let go
+        self._chores: dict[Hashable, Callable[[Buffer], object]] = {}  # once streams have let go
         self._running = threading.Lock()
         self._closed = False
 

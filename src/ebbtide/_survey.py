@@ -9,6 +9,16 @@ from ebbtide._sizes import KIB, MIB
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 # Below this, counting shared memory once for each process errs by too little to matter.
 _NOTABLE_SHARED_BYTES = 4 * MIB
+# What the kernel holds beside page tables: a stack and a record, and a few thousand mappings.
+_KERNEL_BYTES_PER_THREAD = 32 * KIB
+_KERNEL_BYTES_PER_PROCESS = 256 * KIB
+
+
+@dataclass(frozen=True)
+class TreeMemory:
+    anonymous: int
+    shared: int  # as far as it is mapped
+    kernel: int
 
 
 @dataclass(frozen=True)
@@ -45,22 +55,22 @@ class ProcessTree:
             elif ancestor == 0 or ancestor in self._strangers:
                 self._strangers.add(pid)
 
-    def unreclaimable_bytes(self) -> int:
-        """Anonymous and shared memory and page tables, with this process's own."""
+    def measure(self) -> TreeMemory:
+        """What cannot be reclaimed, with this process's own."""
         statuses = {pid: _status(pid) for pid in (self._root, *self.pids())}
         shared = sum(status.get("RssShmem", 0) for status in statuses.values()) * KIB
         overlapping = shared > _NOTABLE_SHARED_BYTES or any(
             process.alive and process.forked for process in self._members.values()
         )
-        total = 0
+        anonymous = shared = kernel = 0
         for pid, status in statuses.items():
-            resident = status.get("RssAnon", 0) + status.get("RssShmem", 0)
             # Only a walk of the page tables tells shared pages apart, and it is far slower.
             shares = _shares(pid) if overlapping else {}
-            if "Pss_Anon" in shares:
-                resident = shares["Pss_Anon"] + shares["Pss_Shmem"]
-            total += resident + status.get("VmPTE", 0)
-        return total * KIB
+            anonymous += shares.get("Pss_Anon", status.get("RssAnon", 0)) * KIB
+            shared += shares.get("Pss_Shmem", status.get("RssShmem", 0)) * KIB
+            kernel += status.get("VmPTE", 0) * KIB + _KERNEL_BYTES_PER_PROCESS
+            kernel += status.get("Threads", 0) * _KERNEL_BYTES_PER_THREAD
+        return TreeMemory(anonymous, shared, kernel)
 
 
 def _describe(pid: int) -> _Process | None:
@@ -74,7 +84,7 @@ def _describe(pid: int) -> _Process | None:
 
 
 def _status(pid: int) -> dict[str, int]:
-    return read_counters(f"{PROC}/{pid}/status", "RssAnon", "RssShmem", "VmPTE")
+    return read_counters(f"{PROC}/{pid}/status", "RssAnon", "RssShmem", "VmPTE", "Threads")
 
 
 def _shares(pid: int) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""train_torch.py MODEL: trains a model whose activations outweigh its weights and its arithmetic."""
+"""train_torch.py MODEL: trains a model whose activations outweigh its weights and arithmetic."""
 
 import hashlib
 import sys

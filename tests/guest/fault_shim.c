@@ -2,7 +2,7 @@
 //
 // FAULT is "KIND N STICKY LARGEST": the Nth call of that kind goes wrong, and all later ones too if
 // STICKY is 1. Calls for more than LARGEST bytes do not count. The first fault prints "fault
-// fired".
+// fired". The kind "clock" has processor time run at N hundredths of its speed.
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdatomic.h>
@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <time.h>
 
 static long (*next)(long, ...);
 static char kind[16];
@@ -31,7 +32,17 @@ static bool fires(const char* this_kind) {
   return number == nth || (sticky && number > nth);
 }
 
+static long read_scaled_clock(long clock, struct timespec* time) {
+  const long result = next(SYS_clock_gettime, clock, time);
+  const long nanoseconds = (time->tv_sec * 1000000000 + time->tv_nsec) * nth / 100;
+  *time = (struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000};
+  return result;
+}
+
 long syscall(long number, long a, long b, long c, long d, long e, long f) {
+  if (number == SYS_clock_gettime && strcmp(kind, "clock") == 0) {
+    return read_scaled_clock(a, (struct timespec*)b);
+  }
   const bool maps = number == SYS_mmap || number == SYS_mremap || number == SYS_mprotect;
   const bool reads = number == SYS_pread64 && c >= 4096;  // smaller reads are of /proc
   const bool writes = number == SYS_pwrite64;

@@ -19,11 +19,14 @@ namespace ebbtide {
 inline constexpr std::size_t kPagerPage = 128 * kKiB;
 
 struct Pager {
-  explicit Pager(std::size_t frames, int movers = 0, std::uint32_t slots = 1024) {
+  explicit Pager(std::size_t frames, int movers = 0, std::uint32_t slots = 1024,
+                 std::size_t most_pieces = 200) {
     JobSettings settings;
     settings.budget = static_cast<std::int64_t>(frames * kPagerPage);
     settings.page_size = kPagerPage;
+    settings.rows = 3;
     settings.slots = slots;
+    settings.shares = static_cast<std::uint32_t>(2 * frames);
     settings.torture = true;  // for buffered writes, which are quicker
     ("/proc/self/fd/" + std::to_string(fileno(spill))).copy(settings.spill_path.data(), 63);
     REQUIRE(ledger.create(settings).ok());
@@ -34,7 +37,7 @@ struct Pager {
                        .host_cache = {},
                        .times_faults = true,
                        .piece_size = sys::page_size(),
-                       .most_pieces = 4 * sys::page_size() <= kPagerPage ? 200U : 0U})
+                       .most_pieces = 4 * sys::page_size() <= kPagerPage ? most_pieces : 0})
                 .ok());
     for (int count = 0; count < movers; ++count)
       threads.emplace_back([this] { engine.run_mover(); });

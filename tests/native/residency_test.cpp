@@ -1,4 +1,5 @@
 #include <cstdarg>
+#include <functional>
 #include <map>
 #include <random>
 
@@ -142,6 +143,68 @@ TEST_CASE("a column walk goes on in whole pages when the disk has no room for pi
   write_each_page(toucher, block);
   for (int pass = 0; pass < 20; ++pass) CHECK(each_page_holds(toucher, block));
   CHECK(pager.verdict() == "sound");
+}
+
+TEST_CASE("a random gather keeps its memory while pieces are written behind") {
+  if (4 * sys::page_size() > kPagerPage) return;
+  Pager pager(32, 0, 1024, 4096);
+  Toucher toucher(pager);
+  const Range block = pager.pages(0, 96);
+  pager.engine.occupancy().occupy(block);
+  write_each_page(toucher, block);
+  REQUIRE(walk_until_split(pager, toucher, block));
+  std::mt19937_64 random(2);
+  std::size_t least = SIZE_MAX;
+  for (int step = 0; step < 6000; ++step) {
+    std::uint64_t word = 0;
+    REQUIRE(toucher.read(block.start + random() % (block.size / 8) * 8, word).ok());
+    pager.engine.settle();
+    if (step > 3000) least = std::min(least, pager.engine.stats().frame_bytes);
+  }
+  CHECK(least > 24 * kPagerPage);
+  CHECK(pager.verdict() == "sound");
+}
+
+// Has `action` run in the middle of the engine's next transfer, while its page is busy.
+struct Interruption {
+  explicit Interruption(std::function<void()> once) {
+    action = std::move(once);
+    sys::gate = &gate;
+  }
+  ~Interruption() { sys::gate = &syscall; }
+
+  static long gate(long number, ...) {
+    std::va_list list;
+    va_start(list, number);
+    std::array<long, 6> words{};
+    for (long& word : words) word = va_arg(list, long);
+    va_end(list);
+    if ((number == SYS_pread64 || number == SYS_pwrite64) && action) std::exchange(action, {})();
+    return syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+  }
+  static inline std::function<void()> action;
+};
+
+TEST_CASE("a block that is freed while its page is busy gives up every slot") {
+  for (const bool in_pieces : {false, 4 * sys::page_size() <= kPagerPage}) {
+    Pager pager(32);
+    Toucher toucher(pager);
+    const Range block = pager.pages(0, 96);
+    pager.engine.occupancy().occupy(block);
+    write_each_page(toucher, block);
+    if (in_pieces) REQUIRE(walk_until_split(pager, toucher, block));
+    const Interruption interruption([&] {
+      pager.engine.occupancy().release(block);
+      static_cast<void>(pager.engine.stats());
+    });
+    for (Address page = block.start; Interruption::action; page += kPagerPage) {
+      std::uint64_t word = 0;
+      static_cast<void>(toucher.read(page + kPagerPage / 2, word));
+    }
+    static_cast<void>(pager.engine.stats());
+    CHECK(pager.ledger.totals().slots.claimed == 0);
+    CHECK(pager.verdict() == "sound");
+  }
 }
 
 void offer_nonsense(Pager& pager, std::mt19937_64& random) {
