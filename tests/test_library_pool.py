@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -311,7 +312,9 @@ def test_closing_releases_memory_threads_and_files():
     def usage():
         gc.collect()
         threads = [each for each in threading.enumerate() if each.name == "ebbtide stream"]
-        return len(os.listdir("/proc/self/fd")), len(threads)
+        files = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+        # The thread that watches the machine's memory has the kernel's files open now and then.
+        return sum(not file.startswith(("/proc/", "/sys/")) for file in files), len(threads)
 
     before = usage()
     with ebbtide.Device(budget="32M", host_cache="16M") as device:

@@ -77,8 +77,8 @@ int own_thread() { return static_cast<int>(sys::gate(SYS_gettid)); }
 // The process may not have joined the job, so this cannot go through the ledger.
 [[noreturn]] void stop_without_stack() {
   Text line;
-  line << "ebbtide: stopped: the kernel refused a memory mapping for a thread's signal stack. "
-          "Raise ulimit -v or vm.max_map_count.";
+  line << "ebbtide: stopped: the kernel refused a memory mapping of " << Bytes{stride()}
+       << " for a thread's signal stack. Raise ulimit -v or vm.max_map_count.";
   line.print_line();
   while (true) sys::call(SYS_exit_group, EX_IOERR);
 }
