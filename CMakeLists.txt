@@ -21,9 +21,8 @@ endif()
 
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS
-  native/base/*.cpp native/backend/*.cpp native/pool/*.cpp native/ledger/*.cpp
-  native/foresight/*.cpp native/residency/*.cpp native/device/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} native/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "^native/(preload|bindings)/")
 add_library(ebbtide_core STATIC ${core_sources})
 target_include_directories(ebbtide_core PUBLIC native)
 target_compile_options(ebbtide_core
@@ -32,10 +31,10 @@ target_compile_options(ebbtide_core
 target_link_libraries(ebbtide_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(EBBTIDE_PACKAGE)
-  # The guest is loaded into any program, so it needs only libc, and nothing in it may
+  # This library is loaded into any program, so it needs only libc, and nothing in it may
   # allocate or bind a symbol lazily while it serves a fault.
-  file(GLOB guest_sources CONFIGURE_DEPENDS native/guest/*.cpp)
-  add_library(ebbtide SHARED ${guest_sources})
+  file(GLOB_RECURSE preload_sources CONFIGURE_DEPENDS native/preload/*.cpp)
+  add_library(ebbtide SHARED ${preload_sources})
   set(no_builtins malloc calloc realloc free aligned_alloc posix_memalign)
   list(TRANSFORM no_builtins PREPEND -fno-builtin-)
   target_compile_options(ebbtide PRIVATE
@@ -70,9 +69,10 @@ if(EBBTIDE_TESTS)
     message(FATAL_ERROR "The native tests need doctest/doctest.h: install doctest-dev (Debian) "
                         "or doctest-devel (Fedora), or set CMAKE_PREFIX_PATH to where it is.")
   endif()
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
   add_executable(ebbtide_tests ${test_sources})
   target_include_directories(ebbtide_tests SYSTEM PRIVATE ${DOCTEST_INCLUDE_DIR})
+  target_include_directories(ebbtide_tests PRIVATE tests/native)
   target_compile_options(ebbtide_tests PRIVATE -g)
   target_link_libraries(ebbtide_tests PRIVATE ebbtide_core)
 endif()

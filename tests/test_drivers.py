@@ -32,7 +32,7 @@ def ascend_headers():
     ("vendor", "headers"), [("CUDA", cuda_headers), ("ASCEND", ascend_headers)]
 )
 def test_the_declarations_match_the_vendors_header(vendor, headers):
-    sources = FAKES / "abi_check.cpp", ROOT / "native/backend/driver_library.cpp"
+    sources = FAKES / "abi_check.cpp", ROOT / "native/backend/accelerator/driver_library.cpp"
     flags = f"-D{vendor}", "-isystem", headers(), "-I", ROOT / "native"
     assert run([compiled("abi_check", *flags, *sources, "-ldl")]).succeeded().stdout == ""
 

@@ -17,7 +17,11 @@ def probe(tmp_path_factory):
     if shutil.which("c++") is None:
         pytest.skip("there is no C++ compiler")
     folder = tmp_path_factory.mktemp("probe")
-    sources = ["guest/python_lines", "guest/python_stack", "base/system", "base/sync"]
+    sources = [
+        "preload/python/lines",
+        "preload/python/stack",
+        *(f"platform/{name}" for name in ("system", "memory", "sync")),
+    ]
     includes = "".join(f'#include "{name}.cpp"\n' for name in sources)
     (folder / "all.cpp").write_text(f'{includes}#include "{FOLDER}/probe.cpp"\n')
     flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-I", ROOT / "native"]

@@ -59,7 +59,7 @@ class Backend {
   // Lets the page read as zeros without a frame. False if this memory cannot.
   virtual bool lend_zeros(Address page) = 0;
   // Makes a read-only kernel mapping writable, so that the kernel alone looks after it.
-  virtual Status surrender(Range range) = 0;
+  virtual Status hand_to_kernel(Range range) = 0;
 
   // Readies a parked frame to be filled, with zeros if `zeroed`.
   virtual Status prepare(Frame frame, bool zeroed) = 0;

@@ -22,7 +22,7 @@ class CountingBackend final : public Backend {
   Status protect(Frame, Address, Access) override { return {}; }
   Status vacate(Address) override { return {}; }
   bool lend_zeros(Address) override { return true; }
-  Status surrender(Range) override { return {}; }
+  Status hand_to_kernel(Range) override { return {}; }
 
   Status prepare(Frame, bool) override { return {}; }
   std::byte* host_view(Frame) override { return nullptr; }

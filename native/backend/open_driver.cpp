@@ -1,6 +1,6 @@
-#include "backend/accelerator_driver.hpp"
-#include "backend/gmem_backend.hpp"
-#include "backend/host_driver.hpp"
+#include "backend/accelerator/accelerator_driver.hpp"
+#include "backend/accelerator/gmem_backend.hpp"
+#include "backend/host/host_driver.hpp"
 
 namespace ebbtide {
 namespace {

@@ -146,7 +146,7 @@ Outcome Device::free_except(Address start, std::span<const Range> keep) {
   const std::optional<Block> block = pool_->find(start);
   if (!block) return Refusal::kUnknownBlock;
   EBBTIDE_CHECK(outcome_of(pool_->free_except(start, keep)));
-  if (learning_) residency_->foresight().freed(block->range);
+  if (learning_) residency_->prediction().freed(block->range);
   if (block->has_pending_uses) return {};
   for (const Range& kept : keep) {
     vacate(Range::between(start, kept.start));
@@ -187,12 +187,12 @@ Outcome Device::change_references(Address start, CountChange change, std::uint32
 
 void Device::occupy(Range block) {
   residency_->occupancy().occupy(block);
-  if (learning_) residency_->foresight().allocated(block);
+  if (learning_) residency_->prediction().allocated(block);
 }
 
 std::optional<Block> Device::retire(Address start) {
   const std::optional<Block> freed = pool_->free(start);
-  if (freed && learning_) residency_->foresight().freed(freed->range);
+  if (freed && learning_) residency_->prediction().freed(freed->range);
   return freed;
 }
 

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "base/thread.hpp"
+#include "platform/thread.hpp"
 
 namespace ebbtide {
 
@@ -33,7 +33,7 @@ Status Device::open(const DeviceConfig& config) {
                         Failure::kMapping));
 
   JobSettings settings;
-  settings.budget = static_cast<std::int64_t>(budget());
+  settings.max_budget = static_cast<std::int64_t>(budget());
   settings.page_size = static_cast<std::int64_t>(page_size_);
   settings.slots = std::min<std::size_t>(config.spill_bytes / page_size_, INT32_MAX);
   std::string_view(config.spill_path)
@@ -63,10 +63,10 @@ Status Device::open(const DeviceConfig& config) {
 
 // Holes cost no memory, so the space is generous: but many devices have to fit in one process.
 Status Device::reserve_space(const DeviceConfig& config) {
-  constexpr std::size_t kMostPages = std::size_t{1} << 24;
+  constexpr std::size_t kMaxPages = std::size_t{1} << 24;
   const std::size_t wanted = std::clamp(2 * capacity(), 256 * kGiB, 8 * kTiB);
   const std::size_t least = 2 * budget();
-  std::size_t size = std::min(std::max(wanted, 4 * budget()), kMostPages * page_size_);
+  std::size_t size = std::min(std::max(wanted, 4 * budget()), kMaxPages * page_size_);
   while (true) {
     const Status status = driver_->reserve({.page_size = page_size_,
                                             .space_bytes = round_up(size, page_size_),
@@ -93,9 +93,9 @@ void Device::close() {
     for (StreamId stream = 1; stream <= timelines_.size(); ++stream) {
       static_cast<void>(retire_stream(stream));  // a stream that has failed runs nothing more
     }
-    movers.swap(movers_);
+    movers.swap(io_threads_);
   }
-  residency_->stop_movers();
+  residency_->stop_io_threads();
   for (const pthread_t mover : movers) pthread_join(mover, nullptr);
   residency_->spill_file().call(SYS_ftruncate, 0);
   if (!host_cache_.empty()) driver_->free_host(bytes_at(host_cache_.start), host_cache_.size);
@@ -106,15 +106,15 @@ void Device::close() {
 }
 
 // Without movers everything still works, on the callers' threads.
-void Device::start_movers() {
+void Device::start_io_threads() {
   const auto body = [](void* residency) -> void* {
-    static_cast<Residency*>(residency)->run_mover();
+    static_cast<Residency*>(residency)->run_io_thread();
     return nullptr;
   };
-  while (std::ssize(movers_) < Residency::kMovers && !closed_) {
+  while (std::ssize(io_threads_) < Residency::kIoThreads && !closed_) {
     const std::optional<pthread_t> mover = start_thread(body, residency_.get());
     if (!mover) return;
-    movers_.push_back(*mover);
+    io_threads_.push_back(*mover);
   }
 }
 
@@ -124,7 +124,7 @@ Outcome Device::set_budget(std::size_t bytes) {
   const Call call(*this);
   EBBTIDE_CHECK(call.open());
   bytes = round_down(bytes, page_size_);
-  if (bytes == 0 || bytes > static_cast<std::size_t>(ledger_.settings().budget)) {
+  if (bytes == 0 || bytes > static_cast<std::size_t>(ledger_.settings().max_budget)) {
     return Refusal::kInvalid;
   }
   if (held_pages_ * page_size_ > bytes) return Refusal::kOverBudget;
@@ -147,7 +147,7 @@ Outcome Device::set_budget(std::size_t bytes) {
 void Device::publish_budget() {
   const std::size_t bytes = budget_requests_.rbegin()->second;
   budget_pages_ = bytes / page_size_;
-  ledger_.totals().unseen_bytes = ledger_.settings().budget - static_cast<std::int64_t>(bytes);
+  ledger_.set_budget(static_cast<std::int64_t>(bytes), 0);
 }
 
 Outcome Device::shrink_to_budget() {
@@ -158,7 +158,7 @@ Outcome Device::shrink_to_budget() {
     if (point && residency_->stats().pinned_bytes > budget()) {
       EBBTIDE_CHECK(await(*point, Patience::kWait));
     }
-    start_movers();
+    start_io_threads();
     const Unlocked unlocked(lock_);
     EBBTIDE_CHECK(residency_->rebalance(true));
   }

@@ -53,14 +53,14 @@ class Device final : private PoolOwner {
   // Null if the pool and the residency engine are sound; else what is wrong.
   const char* check();
 
-  // Foresight (plans.cpp). The engine follows the plans that are offered to the journal.
+  // Prediction (plans.cpp). The engine follows the plans that are offered to the journal.
 
   Outcome journal(Journal*& journal);
   // From now on large allocations keep the plans' time, and the journal gets them and their frees.
   Outcome learn();
   // For a plan that was declared: its owner keeps the time.
   Outcome tick(Range block);
-  std::uint64_t ticks() { return residency_->foresight().follower().ticks(); }
+  std::uint64_t ticks() { return residency_->prediction().follower().ticks(); }
 
   // Blocks (blocks.cpp). None of these waits for a stream.
 
@@ -145,7 +145,7 @@ class Device final : private PoolOwner {
   // device.cpp
   Status reserve_space(const DeviceConfig& config);
   // This and all that follow need the lock.
-  void start_movers();
+  void start_io_threads();
   void publish_budget();
   Outcome shrink_to_budget();
 
@@ -193,7 +193,7 @@ class Device final : private PoolOwner {
   std::size_t held_pages_ = 0;
   std::deque<Timeline> timelines_;  // stream n is at n - 1
   std::atomic<std::uint64_t> pin_serial_{0};
-  std::vector<pthread_t> movers_;
+  std::vector<pthread_t> io_threads_;
   std::size_t calls_ = 0;
   // In order: the last request that succeeded, and those under way. The newest is in force.
   std::map<std::uint64_t, std::size_t> budget_requests_;

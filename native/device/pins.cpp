@@ -11,7 +11,7 @@ Outcome Device::pin(std::span<const PinRequest> requests, Patience patience) {
   add_holds(requests);
   Outcome outcome = held_pages_ > budget_pages_ ? Refusal::kOverBudget : Refusal::kNone;
   for (bool polled = false; outcome.ok();) {
-    if (residency_->needs_movers()) start_movers();
+    if (residency_->needs_io_threads()) start_io_threads();
     // Pages that only a finished stream pins are better reused than others offloaded.
     if (!polled && residency_->row().frame_bytes >= static_cast<std::int64_t>(budget() / 2)) poll();
     Status status;
@@ -144,7 +144,7 @@ Outcome Device::prefetch(Range range) {
   EBBTIDE_CHECK(call.open());
   poll();
   residency_->prefetch(range);
-  if (residency_->needs_movers()) start_movers();
+  if (residency_->needs_io_threads()) start_io_threads();
   return {};
 }
 
@@ -152,7 +152,7 @@ Outcome Device::offload(Range range) {
   const Call call(*this);
   EBBTIDE_CHECK(call.open());
   poll();
-  if (range.size > page_size_) start_movers();
+  if (range.size > page_size_) start_io_threads();
   const Unlocked unlocked(lock_);
   return residency_->offload(range);
 }

@@ -4,7 +4,7 @@
 // touching them first. Whatever the pool does not take goes to malloc. Thread-safe; one lock.
 #pragma once
 
-#include "base/sync.hpp"
+#include "platform/sync.hpp"
 #include "pool/pool.hpp"
 
 namespace ebbtide {

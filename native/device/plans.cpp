@@ -6,14 +6,14 @@ namespace ebbtide {
 Outcome Device::journal(Journal*& journal) {
   const Call call(*this);
   EBBTIDE_CHECK(call.open());
-  journal = &residency_->foresight().journal();
-  return residency_->start_foresight(nullptr, false);
+  journal = &residency_->prediction().journal();
+  return residency_->start_prediction(nullptr, false);
 }
 
 Outcome Device::learn() {
   const Call call(*this);
   EBBTIDE_CHECK(call.open());
-  EBBTIDE_CHECK(residency_->start_foresight(nullptr, false));
+  EBBTIDE_CHECK(residency_->start_prediction(nullptr, false));
   learning_ = true;
   return {};
 }
@@ -21,7 +21,7 @@ Outcome Device::learn() {
 Outcome Device::tick(Range block) {
   const Call call(*this);
   EBBTIDE_CHECK(call.open());
-  residency_->foresight().follower().tick(block);
+  residency_->prediction().follower().tick(block);
   residency_->watch();
   return {};
 }

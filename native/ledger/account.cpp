@@ -16,7 +16,7 @@ Status Account::open() {
 }
 
 std::int64_t Account::room() const {
-  const std::int64_t bytes = pool_bytes(ledger_) - ledger_.resident_bytes();
+  const std::int64_t bytes = frame_budget(ledger_) - ledger_.resident_bytes();
   return (bytes < 0 ? bytes - page_size() + 1 : bytes) / page_size();
 }
 
@@ -35,7 +35,7 @@ std::int64_t Account::even_part() const {
   const std::int64_t others = std::ranges::count_if(
       ledger_.rows(), [&](const Row& other) { return &other != &row() && other.frame_bytes != 0; });
   if (others == 0) return INT64_MAX;
-  return (pool_bytes(ledger_) - ledger_.shared_bytes()) / page_size() / (others + 1);
+  return (frame_budget(ledger_) - ledger_.shared_bytes()) / page_size() / (others + 1);
 }
 
 std::int64_t Account::shared_surplus() const {
@@ -86,7 +86,7 @@ void Account::hunger() {
   row().wanted_until = now + response_time(ledger_.totals());
   if (ledger_.rows().size() > 1 && now - last_rung_ > kBetweenRings) {
     last_rung_ = now;
-    ledger_.ring();
+    ledger_.wake_all();
   }
 }
 
@@ -95,8 +95,8 @@ Status Account::take_child_row() {
   return ledger_.take_row(child_lock_, child_index_);
 }
 
-void Account::endow_child(std::int64_t copy_bytes) {
-  ledger_.bequeath(index_, child_index_);
+void Account::open_child_row(std::int64_t copy_bytes) {
+  ledger_.share_with_child(index_, child_index_);
   Row& child = ledger_.row(child_index_);
   child.frame_bytes = row().frame_bytes.load();
   child.heartbeat = row().heartbeat.load();

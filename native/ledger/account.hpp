@@ -43,7 +43,7 @@ class Account {
   // A fork: the parent takes the child's row beforehand, so that nothing is freed under the child.
   Status take_child_row();
   // `copy_bytes` is what the child is expected to copy before the launcher can measure it.
-  void endow_child(std::int64_t copy_bytes);
+  void open_child_row(std::int64_t copy_bytes);
   void leave_child_row() { child_lock_.close(); }
   void become_child();
 

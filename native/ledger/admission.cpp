@@ -30,23 +30,23 @@ Promises add_up(const Ledger& ledger) {
 std::int64_t promised_bytes(const Ledger& ledger) { return add_up(ledger).granted; }
 
 std::int64_t Admission::memory_bytes() const {
-  return std::max(pool_bytes(ledger_) - transit_bytes_, transit_bytes_ / 2);
+  return std::max(frame_budget(ledger_) - transit_bytes_, transit_bytes_ / 2);
 }
 
 Admission::Verdict Admission::ask_job(std::int64_t bytes) {
   // All rows' spare bytes together stay below a hundredth of what the job can hold.
   constexpr std::int64_t kSpareParts = 1024;
   const std::int64_t capacity = memory_bytes() + ledger_.totals().spill_capacity;
-  most_spare_ = capacity / kSpareParts / std::ssize(ledger_.rows());
+  max_spare_ = capacity / kSpareParts / std::ssize(ledger_.rows());
   const std::int64_t held = row_->promised_bytes.load(std::memory_order_relaxed);
   const std::int64_t needed = blocks_ + bytes - held;
 
-  row_->asked_bytes = needed + most_spare_;
+  row_->asked_bytes = needed + max_spare_;
   const Promises job = add_up(ledger_);
-  const std::int64_t left = capacity - job.granted - job.asked + most_spare_;
+  const std::int64_t left = capacity - job.granted - job.asked + max_spare_;
   Verdict verdict = job.granted + needed > capacity ? Verdict::kRefused : Verdict::kContended;
   if (left >= 0) {
-    row_->promised_bytes.store(held + needed + std::min(left, most_spare_),
+    row_->promised_bytes.store(held + needed + std::min(left, max_spare_),
                                std::memory_order_release);
     verdict = Verdict::kGranted;
   }
@@ -57,7 +57,7 @@ Admission::Verdict Admission::ask_job(std::int64_t bytes) {
 void Admission::change(std::int64_t bytes) {
   blocks_ += bytes;
   const std::int64_t held = row_->promised_bytes.load(std::memory_order_relaxed);
-  row_->promised_bytes.store(std::clamp(held, blocks_, blocks_ + most_spare_),
+  row_->promised_bytes.store(std::clamp(held, blocks_, blocks_ + max_spare_),
                              std::memory_order_release);
 }
 

@@ -56,7 +56,7 @@ class Admission {
   std::int64_t transit_bytes_;
   std::int64_t blocks_ = 0;
   // The row may hold this much more than the blocks, so that most requests read no other row.
-  std::int64_t most_spare_ = 0;
+  std::int64_t max_spare_ = 0;
 };
 
 }  // namespace ebbtide

@@ -33,10 +33,9 @@ bool can_shrink(const Ledger& ledger, const Row& row, sys::Nanoseconds now) {
   return row.heartbeat != 0 && now - row.heartbeat < patience(ledger.totals());
 }
 
-std::int64_t pool_bytes(const Ledger& ledger) {
-  const JobSettings& settings = ledger.settings();
+std::int64_t frame_budget(const Ledger& ledger) {
   const JobTotals& totals = ledger.totals();
-  std::int64_t pool = settings.budget - settings.headroom - totals.unseen_bytes -
+  std::int64_t pool = totals.budget - totals.headroom - totals.unseen_bytes -
                       (totals.shared_memory_added - totals.shared_memory_surveyed);
   for (const Row& row : ledger.rows()) {
     pool -= row.other_bytes + row.expected_bytes + row.claimed_bytes + guessed_copies(row);
@@ -52,7 +51,7 @@ bool holds_what_others_need(const Ledger& ledger, const Row& row, sys::Nanosecon
 }
 
 std::int64_t fair_level(const Ledger& ledger, sys::Nanoseconds now) {
-  const std::int64_t pool = pool_bytes(ledger);
+  const std::int64_t pool = frame_budget(ledger);
   if (total_at(ledger, kNoLevel, now) <= pool) return kNoLevel;
   const std::int64_t page = ledger.settings().page_size;
   std::int64_t fits = 0;

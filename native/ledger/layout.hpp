@@ -9,7 +9,8 @@
 #include <atomic>
 #include <cstdint>
 
-#include "base/sync.hpp"
+#include "platform/capabilities.hpp"
+#include "platform/sync.hpp"
 
 namespace ebbtide {
 
@@ -25,21 +26,29 @@ inline void raise_to(Tally& peak, std::int64_t value) {
   }
 }
 
+// Every process that can give up frames looks at the ledger at least this often.
+inline constexpr sys::Nanoseconds kLongestRound = 100 * sys::kMillisecond;
+
 // Fixed before the first process joins.
 struct JobSettings {
-  std::int64_t budget = 0;
-  std::int64_t headroom = 0;  // kept free for code pages, the kernel and sudden growth
+  std::int64_t max_budget = 0;  // sizes the tables; the budget in force is in JobTotals
   std::int64_t page_size = 2 * kMiB;
   std::uint32_t rows = 1;
   std::uint32_t slots = 0;
   std::uint32_t shares = 0;
-  std::int32_t numa_node = -1;
-  bool torture = false;
+  std::int32_t numa_node = -1;  // negative for no binding
   bool tracing = false;
-  std::uint32_t piece_size = 4 * kKiB;
-  std::uint32_t most_pieces = 0;
-  std::int64_t fill_rate = 1;  // bytes a microsecond, of new memory, by all processors together
-  bool uses_growth_timers = false;
+  std::uint32_t subpage_size = 4 * kKiB;
+  std::uint32_t max_subpages = 0;
+  Capabilities capabilities;
+
+  // Only `--torture` and tests change these, to make a small program page all the time.
+  std::size_t max_loose_frames = SIZE_MAX;  // in each process, outside its pins
+  std::size_t max_transfer_pin_bytes = SIZE_MAX;
+  sys::Nanoseconds shortest_round = kLongestRound / 25;
+  bool evicts_at_each_allocation = false;
+  bool spills_to_page_cache = false;  // quicker for tiny pages, but charged to the job
+
   std::array<char, 64> journals_path{};  // opens the file that holds a journal for each row
   std::array<char, 64> spill_path{};     // opens the unlinked spill file
   std::array<char, 256> spill_directory{};
@@ -53,6 +62,10 @@ struct IdUsage {
 };
 
 struct JobTotals {
+  // Written only by Ledger::set_budget().
+  Tally budget;
+  Tally headroom;  // kept free for code pages, the kernel and sudden growth
+
   // Written by the launcher: what the job holds beyond its rows, and what the disk can take.
   Tally unseen_bytes;
   Tally spill_capacity;
@@ -73,7 +86,7 @@ struct JobTotals {
   Tally full_disk_requests;  // each asks every process to keep no page both in memory and on disk
   Tally torn_updates;        // how often a process has died in the middle of an update
   Tally repaired_updates;
-  FutexWord bell;              // wakes every process's keeper
+  FutexWord wake_word;         // wakes every process's budget monitor
   std::atomic<bool> stopping;  // a process is saying why the job must stop
   std::atomic<bool> stopped;
   std::array<char, 768> stop_line;  // for the launcher to print, once `stopped`
@@ -103,10 +116,10 @@ struct alignas(64) Row {
   Tally promised_bytes;  // for its blocks since its last fork, lazy ones aside, and some to spare
   Tally wanted_bytes;
   Tally wanted_until;
-  Tally heartbeat;  // its keeper's last round; without one it cannot be asked to shrink
-  Tally keeper_thread;
-  Tally mappings;       // the most that its engine may be taking
-  Tally most_mappings;  // a new limit on those, from the launcher; else 0
+  Tally heartbeat;  // its budget monitor's last round; without one it cannot be asked to shrink
+  Tally monitor_thread;
+  Tally mappings;      // the most that its engine may be taking
+  Tally max_mappings;  // a new limit on those, from the launcher; else 0
   // Copy-on-write shows in no cheap figure. Until the launcher's next survey, each page fault is
   // taken for a copy of one of the base pages that a fork has shared.
   Tally forked_bytes;

@@ -5,7 +5,8 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
-#include "base/text.hpp"
+#include "platform/memory.hpp"
+#include "platform/text.hpp"
 
 namespace ebbtide {
 namespace {
@@ -24,7 +25,7 @@ bool set_lock(Descriptor& file, RowIndex index, short type) {
 }
 
 // As many as disk and memory can hold. A ledger without shares is a device's, and admits nothing.
-std::uint32_t most_promised_pages(const JobSettings& settings) {
+std::uint32_t max_promised_pages(const JobSettings& settings) {
   return settings.shares == 0 ? 0 : settings.slots + settings.shares;
 }
 
@@ -50,7 +51,7 @@ std::size_t Ledger::bytes_for(const JobSettings& settings) {
   return sizeof(Header) + settings.rows * sizeof(Row) + settings.shares * sizeof(ShareRecord) +
          IdTable::bytes_for(settings.slots, settings.rows) +
          IdTable::bytes_for(settings.shares, settings.rows) +
-         IdTable::bytes_for(most_promised_pages(settings), settings.rows);
+         IdTable::bytes_for(max_promised_pages(settings), settings.rows);
 }
 
 Status Ledger::create(const JobSettings& settings) {
@@ -66,6 +67,7 @@ Status Ledger::create(const JobSettings& settings) {
   EBBTIDE_TRY(map(source, bytes_for(settings)));
   header_->settings = settings;
   header_->magic = kMagic;
+  totals().budget = settings.max_budget;
   totals().spill_capacity = settings.slots * settings.page_size;
   lay_out();
   return {};
@@ -115,7 +117,13 @@ void Ledger::lay_out() {
   tables += IdTable::bytes_for(settings().slots, settings().rows);
   shares_ = IdTable(totals().shares, tables, settings().shares);
   tables += IdTable::bytes_for(settings().shares, settings().rows);
-  promised_pages_ = IdTable(totals().promised_pages, tables, most_promised_pages(settings()));
+  promised_pages_ = IdTable(totals().promised_pages, tables, max_promised_pages(settings()));
+}
+
+void Ledger::set_budget(std::int64_t budget, std::int64_t headroom) {
+  totals().headroom = headroom;
+  totals().budget = budget;
+  wake_all();
 }
 
 Status Ledger::take_row(Descriptor& lock, RowIndex& index) {
@@ -134,7 +142,7 @@ void Ledger::reap(std::optional<RowIndex> own) {
     if (index == own || !rows_[index].taken || !set_lock(file_, index, F_WRLCK)) continue;
     clear_row(index);
     set_lock(file_, index, F_UNLCK);
-    ring();
+    wake_all();
   }
   const RowIndex repair_lock = settings().rows;  // the byte after the rows' own
   if (totals().repaired_updates != totals().torn_updates && set_lock(file_, repair_lock, F_WRLCK)) {
@@ -161,8 +169,8 @@ void Ledger::clear_row(RowIndex index) {
   slots_.for_each_held(index, [&](Slot slot) { release_slot(index, slot); });
   for (Tally* tally : {&row.frame_bytes, &row.fixed_bytes, &row.other_bytes, &row.expected_bytes,
                        &row.live_bytes, &row.promised_bytes, &row.wanted_bytes, &row.wanted_until,
-                       &row.heartbeat, &row.claimed_bytes, &row.keeper_thread, &row.mappings,
-                       &row.most_mappings, &row.forked_bytes, &row.faulted_bytes,
+                       &row.heartbeat, &row.claimed_bytes, &row.monitor_thread, &row.mappings,
+                       &row.max_mappings, &row.forked_bytes, &row.faulted_bytes,
                        &row.surveying_faulted_bytes, &row.surveyed_faulted_bytes}) {
     *tally = 0;
   }
@@ -187,9 +195,9 @@ std::int64_t Ledger::live_bytes() const {
   return total;
 }
 
-void Ledger::ring() {
-  ++totals().bell;
-  futex_wake(totals().bell, INT32_MAX, FutexScope::kJob);
+void Ledger::wake_all() {
+  ++totals().wake_word;
+  futex_wake(totals().wake_word, INT32_MAX, FutexScope::kJob);
 }
 
 void Ledger::begin_survey() {
@@ -201,7 +209,7 @@ void Ledger::end_survey(std::int64_t unseen_bytes) {
   const std::int64_t growth = unseen_bytes - totals().unseen_bytes.exchange(unseen_bytes);
   for (Row& row : rows()) row.surveyed_faulted_bytes = row.surveying_faulted_bytes.load();
   totals().shared_memory_surveyed = totals().shared_memory_surveying.load();
-  if (growth > settings().page_size) ring();
+  if (growth > settings().page_size) wake_all();
 }
 
 std::optional<Slot> Ledger::claim_slot(RowIndex row) {
@@ -254,7 +262,7 @@ void Ledger::mark_leaving(RowIndex row, Share share) {
   if (share_records_[share].leaving.exchange(true)) return;
   ++totals().shares_leaving;
   ++totals().share_changes;
-  ring();
+  wake_all();
 }
 
 void Ledger::mark_staying(RowIndex row, Share share) {
@@ -276,7 +284,7 @@ void Ledger::release_promised_page(RowIndex row, PromisedPage page) {
   promised_pages_.release(row, page, [] {});
 }
 
-void Ledger::bequeath(RowIndex parent, RowIndex child) {
+void Ledger::share_with_child(RowIndex parent, RowIndex child) {
   const Update update(rows_[child]);
   for (IdTable* table : {&slots_, &shares_, &promised_pages_}) {
     table->for_each_held(parent, [&](IdTable::Id id) { table->hold(child, id); });

@@ -5,9 +5,9 @@
 #include <optional>
 #include <span>
 
-#include "base/descriptor.hpp"
 #include "base/status.hpp"
 #include "ledger/id_table.hpp"
+#include "platform/descriptor.hpp"
 
 namespace ebbtide {
 
@@ -32,6 +32,12 @@ class Ledger {
   std::span<Row> rows() const { return {rows_, static_cast<std::size_t>(totals().rows_ever)}; }
   Descriptor& file() { return file_; }
 
+  // At first the budget is `max_budget`, with no headroom.
+  std::int64_t budget() const { return totals().budget; }
+  std::int64_t headroom() const { return totals().headroom; }
+  // `budget` is at most `max_budget`. Every process wakes up, and gives up any frames beyond it.
+  void set_budget(std::int64_t budget, std::int64_t headroom);
+
   // Takes a row, which lives as long as the description behind `lock`.
   Status take_row(Descriptor& lock, RowIndex& index);
   // Clears the rows of dead processes, and repairs what they left half done. `own` is the row that
@@ -43,7 +49,7 @@ class Ledger {
   std::int64_t shared_bytes() const { return totals().shares.claimed * settings().page_size; }
   std::int64_t resident_bytes() const;
   std::int64_t live_bytes() const;
-  void ring();
+  void wake_all();
 
   // Bracket the launcher's measurement of the whole job, which replaces the rows' guesses.
   void begin_survey();
@@ -73,7 +79,7 @@ class Ledger {
   }
 
   // Gives a child of a fork every slot, share and promised page of its parent.
-  void bequeath(RowIndex parent, RowIndex child);
+  void share_with_child(RowIndex parent, RowIndex child);
 
  private:
   struct alignas(64) Header {

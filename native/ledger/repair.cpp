@@ -4,8 +4,8 @@
 // rows' bits and the shares' records are the truth. The repair compares the counts with them at a
 // moment when no row is being updated, and nobody waits for it: if a row changes meanwhile, a later
 // reap tries again. An error that it has measured stays the same until it is corrected.
-#include "base/mapped_array.hpp"
 #include "ledger/ledger.hpp"
+#include "platform/mapped_array.hpp"
 
 namespace ebbtide {
 namespace {

@@ -8,14 +8,6 @@
 
 namespace ebbtide {
 
-// Every process that can give up frames looks at the ledger at least this often.
-inline constexpr sys::Nanoseconds kLongestRound = 100 * sys::kMillisecond;
-
-// The soonest that the job could touch this much new memory.
-inline sys::Nanoseconds time_to_fill(const JobSettings& settings, std::int64_t bytes) {
-  return bytes / settings.fill_rate * 1000;
-}
-
 // Keeps the longest recent transfer. An older one fades over a few dozen others.
 inline void record_transfer(JobTotals& totals, sys::Nanoseconds duration) {
   const sys::Nanoseconds slowest = totals.slowest_transfer.load(std::memory_order_relaxed);

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "base/mapped_array.hpp"
+#include "platform/mapped_array.hpp"
 
 namespace ebbtide::pool {
 

@@ -3,7 +3,7 @@
 
 namespace ebbtide {
 
-Status Residency::fault(Address address, std::optional<Access> access, Faulter& thread,
+Status Residency::fault(Address address, std::optional<Access> access, FaultingThread& thread,
                         bool& served) {
   const Locked locked(lock_);
   served = is_near_live_bytes(address);
@@ -12,7 +12,7 @@ Status Residency::fault(Address address, std::optional<Access> access, Faulter& 
   Page& page = table_.at(address);
   const bool is_timed = config_.times_faults && is_watching();
   if (is_timed && page.state != State::kAttached) {
-    thread.pace.begin_fault(sys::thread_time(), {tiers_.scan_time(), move_time_.value()});
+    thread.fault_rate.begin_fault(sys::thread_time(), {tiers_.scan_time(), move_time_.value()});
   }
   Status status;
   while (page.state == State::kSplit) {
@@ -24,12 +24,12 @@ Status Residency::fault(Address address, std::optional<Access> access, Faulter& 
     status = serve(page, address, access, thread, served);
   }
   check_if_due();
-  if (is_timed) thread.pace.end_fault(sys::thread_time());
+  if (is_timed) thread.fault_rate.end_fault(sys::thread_time());
   return status;
 }
 
 Status Residency::serve(Page& page, Address address, std::optional<Access> reported,
-                        Faulter& thread, bool& served) {
+                        FaultingThread& thread, bool& served) {
   const bool readable = page.state == State::kAttached || page.state == State::kLent;
   Access access = reported.value_or(readable ? Access::kWrite : Access::kRead);
   if (already_allows(page, access)) {
@@ -42,15 +42,15 @@ Status Residency::serve(Page& page, Address address, std::optional<Access> repor
   policy_.favour().begin_fault(&thread, table_.index(page), sys::now(),
                                response_time(account_.ledger().totals()));
   if (page.state != State::kAttached && !std::exchange(page.noticed, true)) {
-    notice(page, address, access, thread.pace.is_hurried());
+    notice(page, address, access, thread.fault_rate.is_sparse());
   } else if (access == Access::kWrite) {
-    foresight_.trace(EventKind::kFirstWrite, {address, 0});
+    prediction_.trace(EventKind::kFirstWrite, {address, 0});
   }
   const Status status = bring(page, access);
   page.noticed = false;
   // An overrun's page is dead, yet must stay until the instruction has its other pages.
   if (page.queue == Queue::kDead) file(page, Queue::kOpen);
-  if (needs_cleaning()) wake_mover();
+  if (needs_cleaning()) wake_io_thread();
   policy_.favour().end_fault(&thread, sys::now());
   return status;
 }
@@ -59,7 +59,7 @@ Status Residency::serve(Page& page, Address address, std::optional<Access> repor
 bool Residency::is_near_live_bytes(Address address) {
   constexpr std::size_t kOverrun = 4 * kKiB;
   const auto is_live = [&](Address near) {
-    return backend_.space().contains(near) && !use(table_.at(near)).dead();
+    return backend_.space().contains(near) && !use(table_.at(near)).is_free();
   };
   return is_live(address) || is_live(address - kOverrun) || is_live(address + kOverrun);
 }
@@ -97,7 +97,7 @@ Status Residency::pin(std::span<const PinRequest> requests, std::size_t limit) {
     for_each_page([&](Page& page, Access access) {
       if (status.ok()) status = bring(page, access);
     });
-    if (needs_cleaning()) wake_mover();
+    if (needs_cleaning()) wake_io_thread();
   }
   if (!status.ok()) {
     for_each_page([&](Page& page, Access) { drop_pin(page); });
@@ -124,8 +124,8 @@ Status Residency::wire(Range range) {
       add_pin(page);
       publish_pins();
     }
-    if (page.state == State::kLent && page.home.kind == Home::Kind::kFile) {
-      EBBTIDE_TRY(backend_.surrender({table_.address(page), page.home.bytes}));
+    if (page.state == State::kLent && page.home.kind == Backing::Kind::kFile) {
+      EBBTIDE_TRY(backend_.hand_to_kernel({table_.address(page), page.home.bytes}));
       set_state(page, State::kForeign);
     }
     EBBTIDE_TRY(bring(page, Access::kWrite));
@@ -194,7 +194,7 @@ Status Residency::try_to_bring(Page& page, Access access) {
 // So is a dirty one while tracing, since at another budget it might have been clean.
 Status Residency::attach(Page& page, Access access) {
   const bool writable =
-      !page.frozen && (access == Access::kWrite || (page.dirty && !foresight_.is_tracing()));
+      !page.frozen && (access == Access::kWrite || (page.dirty && !prediction_.is_tracing()));
   const Access allowed = writable ? Access::kWrite : Access::kRead;
   EBBTIDE_TRY(page.state == State::kHidden
                   ? backend_.protect(page.frame, table_.address(page), allowed)
@@ -214,9 +214,9 @@ Status Residency::allow_writes(Page& page) {
 
 bool Residency::lend_zeros(Page& page) {
   // Each loan can cost a page table and a mapping.
-  constexpr std::size_t kMostLoans = 512;
-  if (page.home.kind != Home::Kind::kZeros || !has_contents(page)) return false;
-  if (table_.size(Queue::kLentZeros) >= std::clamp<std::size_t>(most_units_ / 4, 4, kMostLoans)) {
+  constexpr std::size_t kMaxLoans = 512;
+  if (page.home.kind != Backing::Kind::kZeros || !has_contents(page)) return false;
+  if (table_.size(Queue::kLentZeros) >= std::clamp<std::size_t>(max_units_ / 4, 4, kMaxLoans)) {
     Page& oldest = *table_.oldest(Queue::kLentZeros);
     if (oldest.pins != 0 || !withdraw_loan(oldest).ok()) table_.move(oldest, Queue::kLentZeros);
   }
@@ -233,7 +233,7 @@ Status Residency::fill(Page& page, std::optional<Frame> frame) {
     const Busy busy(*this, page);
     if (!frame) EBBTIDE_TRY(obtain_frame(frame.emplace()));
     if (!has_contents(page)) tiers_.release(page.home);
-    const Home home = page.home;
+    const Backing home = page.home;
     const Unlocked unlocked(lock_);
     status = tiers_.load(*frame, home);
   }
@@ -243,7 +243,7 @@ Status Residency::fill(Page& page, std::optional<Frame> frame) {
   }
   page.frame = *frame;
   // Garbage too must read the same twice, so it is saved like any write.
-  page.dirty = page.home.kind == Home::Kind::kNone;
+  page.dirty = page.home.kind == Backing::Kind::kNone;
   set_out_of_reach(page, State::kParked);
   policy_.stamp_fetched(page);
   file(page, Queue::kFetched);
@@ -254,9 +254,10 @@ Status Residency::fill(Page& page, std::optional<Frame> frame) {
 Status Residency::copy_on_write(Page& page) {
   const Stall stall(*this);
   const Address address = table_.address(page);
-  Home source = page.home;
+  Backing source = page.home;
   if (page.frozen) {
-    source = {Home::Kind::kCaller, 0, 0, static_cast<std::uint32_t>(table_.page_size()), address};
+    source = {Backing::Kind::kCaller, 0, 0, static_cast<std::uint32_t>(table_.page_size()),
+              address};
   }
   const Queue queue = page.queue;
   Frame frame = 0;

@@ -34,11 +34,11 @@ const char* Residency::find_fault() {
     }
     if (page.writable && (!page.dirty || page.frozen)) return "a write would go unnoticed";
     if (page.queue == Queue::kReady && page.dirty) return "a dirty page is ready to be dropped";
-    if (page.has_frame() && !page.dirty && page.home.kind == Home::Kind::kNone) {
+    if (page.has_frame() && !page.dirty && page.home.kind == Backing::Kind::kNone) {
       return "a clean page has no home";
     }
     if (page.state == State::kSplit) {
-      if (page.home.kind != Home::Kind::kDisk) return "a split page has no slot";
+      if (page.home.kind != Backing::Kind::kDisk) return "a split page has no slot";
       pieces += std::ranges::count_if(pieces_.of(page.split), [](const Piece& piece) {
         return piece.state != Piece::State::kAbsent;
       });

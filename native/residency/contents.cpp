@@ -4,19 +4,19 @@
 namespace ebbtide {
 
 Status Residency::zero(Range range) {
-  foresight_.trace(EventKind::kZero, range);
+  prediction_.trace(EventKind::kZero, range);
   const Locked locked(lock_);
   for (Page& page : table_.under(range)) {
     wait_until_idle(page);
     const Range part = range.overlap(table_.range(page));
-    const bool is_zeros = page.home.kind == Home::Kind::kZeros && !page.has_frame();
+    const bool is_zeros = page.home.kind == Backing::Kind::kZeros && !page.has_frame();
     // Garbage may as well be zeros, so the rest of the page does not matter.
     const bool is_unused = page.state == State::kAbsent && !has_contents(page);
-    const bool is_whole =
-        part.size == table_.page_size() && page.pins == 0 && page.home.kind != Home::Kind::kCaller;
+    const bool is_whole = part.size == table_.page_size() && page.pins == 0 &&
+                          page.home.kind != Backing::Kind::kCaller;
     if (is_zeros || is_unused || is_whole) {
       if (!is_zeros) EBBTIDE_TRY(empty(page));
-      page.home = {Home::Kind::kZeros, use(page).life, 0, 0, 0};
+      page.home = {Backing::Kind::kZeros, use(page).life, 0, 0, 0};
       continue;
     }
     add_pin(page);
@@ -32,7 +32,7 @@ Status Residency::zero(Range range) {
 }
 
 Status Residency::discard(Range range) {
-  foresight_.trace(EventKind::kDiscard, range);
+  prediction_.trace(EventKind::kDiscard, range);
   const Locked locked(lock_);
   for (Page& page : table_.under(range)) {
     wait_until_idle(page);
@@ -77,10 +77,10 @@ Status Residency::empty_at_once(Range range) {
 }
 
 void Residency::lend_file(Range range) {
-  foresight_.trace(EventKind::kMapFile, range);
+  prediction_.trace(EventKind::kMapFile, range);
   for (Page& page : table_.under(range)) {
     const Range part = range.overlap(table_.range(page));
-    page.home = {Home::Kind::kFile, 0, 0, static_cast<std::uint32_t>(part.size), part.start};
+    page.home = {Backing::Kind::kFile, 0, 0, static_cast<std::uint32_t>(part.size), part.start};
     set_state(page, State::kLent);
   }
 }
@@ -91,7 +91,7 @@ Status Residency::adopt(Range range, std::byte* home) {
     wait_until_idle(page);
     EBBTIDE_TRY(empty(page));
     const Range part = range.overlap(table_.range(page));
-    page.home = {Home::Kind::kCaller, 0, 0, static_cast<std::uint32_t>(part.size),
+    page.home = {Backing::Kind::kCaller, 0, 0, static_cast<std::uint32_t>(part.size),
                  address_of(home) + (part.start - range.start)};
   }
   return {};
@@ -101,7 +101,7 @@ Status Residency::write_back(Range range) {
   const Locked locked(lock_);
   for (Page& page : table_.under(range)) {
     wait_until_idle(page);
-    if (!page.dirty || page.home.kind != Home::Kind::kCaller) continue;
+    if (!page.dirty || page.home.kind != Backing::Kind::kCaller) continue;
     if (page.pins != 0) return {Failure::kNoRoom};
     EBBTIDE_TRY(park(page));
     const Status saved = save(page);
@@ -136,7 +136,7 @@ Status Residency::offload(Range range) {
     if (page.queue == Queue::kWanted && page.pins == 0) table_.move(page, Queue::kNone);
     if (can_go(page) && page.dirty) file(page, Queue::kLeaving);
   }
-  if (table_.size(Queue::kLeaving) > 1) wake_mover();
+  if (table_.size(Queue::kLeaving) > 1) wake_io_thread();
   for (Page& page : table_.under(range)) {
     while (page.busy || forking_) changed_.wait(lock_);
     if (can_go(page) && page.queue != Queue::kReady) EBBTIDE_TRY(evict(page));
@@ -172,7 +172,7 @@ bool Residency::shows_file(Address address) {
   const Locked locked(lock_);
   Page& page = table_.at(address);
   wait_until_idle(page);
-  return page.home.kind == Home::Kind::kFile;
+  return page.home.kind == Backing::Kind::kFile;
 }
 
 }  // namespace ebbtide

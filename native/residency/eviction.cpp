@@ -51,14 +51,14 @@ Status Residency::evict_frozen(Page& page) {
   Ledger& ledger = account_.ledger();
   EBBTIDE_TRY(park(page));
   const PageUse seen = use(page);
-  if (seen.dead()) {
+  if (seen.is_free()) {
     tiers_.release(page.home);
   } else {
     has_evicted_ = true;
     if (page.dirty) {
       if (!ledger.has_copy(page.share)) EBBTIDE_TRY(save_for_all_holders(page));
       const SavedCopy copy = ledger.take_copy(account_.index(), page.share);
-      page.home = {Home::Kind::kDisk, 0, copy.checksum, 0, copy.slot};
+      page.home = {Backing::Kind::kDisk, 0, copy.checksum, 0, copy.slot};
     }
     page.home.life = seen.life;
     ledger.mark_leaving(account_.index(), page.share);
@@ -90,8 +90,8 @@ Status Residency::save(Page& page) {
   const Busy busy(*this, page);
   Status status;
   for (int attempt = 0; attempt < 2; ++attempt) {
-    Home home = page.home;
-    status = home.kind == Home::Kind::kCaller ? Status{} : tiers_.reserve(home);
+    Backing home = page.home;
+    status = home.kind == Backing::Kind::kCaller ? Status{} : tiers_.reserve(home);
     if (status.ok()) {
       const Unlocked unlocked(lock_);
       status = tiers_.save(page.frame, home, page.frozen);
@@ -101,7 +101,7 @@ Status Residency::save(Page& page) {
       page.dirty = false;
       return {};
     }
-    if (home.kind != Home::Kind::kCaller) tiers_.release(home);
+    if (home.kind != Backing::Kind::kCaller) tiers_.release(home);
     account_.ledger().reap(account_.index());
     if (!reclaim_slot()) break;
   }
@@ -113,9 +113,9 @@ bool Residency::reclaim_slot() {
   for (const Queue queue : {Queue::kPinned, Queue::kOpen, Queue::kHot, Queue::kProbation,
                             Queue::kChosen, Queue::kFetched}) {
     for (Page* page = table_.oldest(queue); page != nullptr; page = table_.newer(*page)) {
-      const Home& home = page->home;
-      if (home.kind == Home::Kind::kCache ||
-          (home.kind == Home::Kind::kDisk && account_.ledger().slot_is_private(home.place))) {
+      const Backing& home = page->home;
+      if (home.kind == Backing::Kind::kCache ||
+          (home.kind == Backing::Kind::kDisk && account_.ledger().slot_is_private(home.place))) {
         soil(*page);
         return true;
       }

@@ -36,7 +36,7 @@ Status Residency::before_fork(std::int64_t copy_bytes) {
       if (!freeze(*page).ok()) break;  // the rest are left to the kernel
     }
   }
-  account_.endow_child(copy_bytes);
+  account_.open_child_row(copy_bytes);
   return {};
 }
 
@@ -52,10 +52,10 @@ void Residency::after_fork_in_child() {
   spill_file().forget_users();
   changed_.forget_waiters();
   work_.forget_waiters();
-  foresight_.forget();
+  prediction_.forget();
   policy_.favour() = {};
   stalled_threads_ = 0;
-  needs_movers_ = false;
+  needs_io_threads_ = false;
   forking_ = false;
   // The threads that held pins are gone.
   for (Page& page : table_.first(pinned_pages_ == 0 ? 0 : occupancy_.pages_ever())) {

@@ -6,7 +6,7 @@ namespace ebbtide {
 // For a busy page. May release the lock.
 Status Residency::obtain_frame(Frame& frame) {
   // Other threads and processes may take the room that a round makes on a full disk.
-  constexpr int kMostFullDiskRounds = 32;
+  constexpr int kMaxFullDiskRounds = 32;
   int failures = 0, rounds = 0;
   Status failure;
   ++seeking_;
@@ -17,7 +17,8 @@ Status Residency::obtain_frame(Frame& frame) {
     if (!found && create_frame(frame, false).ok()) found = frame;
     // Unpageable memory may have grown since the blocks were admitted. The headroom is for that.
     const JobSettings& settings = account_.ledger().settings();
-    const std::int64_t overdraft = rounds > 2 ? settings.headroom / 4 / settings.page_size : 0;
+    const std::int64_t overdraft =
+        rounds > 2 ? account_.ledger().headroom() / 4 / settings.page_size : 0;
     const bool cannot_evict = rounds != 0 && account_.room() + overdraft > 0;
     if (!found && (below_floor || cannot_evict) && create_frame(frame, true).ok()) found = frame;
     if (!found) found = take_ready_frame();
@@ -26,7 +27,7 @@ Status Residency::obtain_frame(Frame& frame) {
       frame = *found;
       return {};
     }
-    wake_mover();
+    wake_io_thread();
     if (bool progress = false; pieces_should_yield()) {
       if (const Status shed = shed_pieces(progress); !shed.ok()) {
         failure = shed;
@@ -39,7 +40,7 @@ Status Residency::obtain_frame(Frame& frame) {
     if (victim != nullptr) {
       if (const Status evicted = evict(*victim); !evicted.ok()) {
         failure = evicted;
-        if (rounds < kMostFullDiskRounds && relieve_full_disk(evicted)) {
+        if (rounds < kMaxFullDiskRounds && relieve_full_disk(evicted)) {
           ++rounds;
         } else {
           ++failures;
@@ -57,11 +58,11 @@ Status Residency::obtain_frame(Frame& frame) {
 }
 
 std::optional<Frame> Residency::take_spare_frame() {
-  collect_deaths();
+  collect_frees();
   while (idle_count_ == 0) {
     Page* page = table_.oldest(Queue::kDead);
     if (page == nullptr) return std::nullopt;
-    if ((use(*page).dead() || is_garbage(*page)) && park(*page).ok() && is_garbage(*page)) {
+    if ((use(*page).is_free() || is_garbage(*page)) && park(*page).ok() && is_garbage(*page)) {
       tiers_.release(page->home);
       return take_frame(*page);
     }
@@ -88,7 +89,7 @@ std::int64_t Residency::leeway() const {
   // Pieces give way to frames when mappings are short, so they do not count here.
   const auto whole = static_cast<std::int64_t>(mapped_units() - resident_pieces_);
   const std::int64_t allowed =
-      std::min(account_.leeway(), static_cast<std::int64_t>(most_units_ + pinned_pages_) - whole);
+      std::min(account_.leeway(), static_cast<std::int64_t>(max_units_ + pinned_pages_) - whole);
   if (config_.ceiling == SIZE_MAX) return allowed;
   return std::min(allowed, static_cast<std::int64_t>(config_.ceiling + pinned_pages_ - frames()));
 }
@@ -140,7 +141,7 @@ void Residency::wait_for_room() {
     ledger.reap(account_.index());
     if (!account_.others_will_shrink()) return;
     if (!is_job_shrinking(watch)) next_wait_at_ = sys::now() + patience(ledger.totals());
-    ledger.ring();
+    ledger.wake_all();
     const Unlocked unlocked(lock_);
     sys::sleep(pause);
     pause = std::min(2 * pause, kLongestRound / 8);  // many processes may be waiting

@@ -19,7 +19,7 @@ bool Residency::relieve_full_disk(Status failure) {
   // The second pass is for shared frames, which are freed only once every holder has followed.
   for (const std::int64_t awaited : {request, request + 1}) {
     raise_to(ledger.totals().full_disk_requests, awaited);
-    ledger.ring();
+    ledger.wake_all();
     const auto is_awaited = [&](const Row& other) {
       return other.full_disk_answer < awaited && can_shrink(ledger, other, sys::now());
     };
@@ -40,7 +40,7 @@ bool Residency::relieve_full_disk(Status failure) {
 void Residency::answer_full_disk() {
   const std::int64_t request = account_.ledger().totals().full_disk_requests;
   if (row().full_disk_answer == request) return;
-  collect_deaths();
+  collect_frees();
   static_cast<void>(settle_shares());
   for (const Queue queue : {Queue::kFrozen, Queue::kPinned, Queue::kOpen, Queue::kHot,
                             Queue::kProbation, Queue::kChosen, Queue::kFetched, Queue::kLeaving}) {
@@ -56,7 +56,7 @@ void Residency::answer_full_disk() {
 // Gives up the page's slot, or its frame if other processes need the slot.
 void Residency::drop_duplicate(Page& page) {
   const Ledger& ledger = account_.ledger();
-  const bool has_slot = !page.dirty && page.home.kind == Home::Kind::kDisk;
+  const bool has_slot = !page.dirty && page.home.kind == Backing::Kind::kDisk;
   if (has_slot && !page.frozen && ledger.slot_is_private(page.home.place)) {
     soil(page);
   } else if ((has_slot || (page.frozen && ledger.has_copy(page.share))) && page.pins == 0 &&

@@ -16,9 +16,9 @@ std::size_t Residency::mappings() {
 
 void Residency::limit_mappings(std::size_t most) {
   const Locked locked(lock_);
-  most_units_ = std::max(most / kMappingsPerUnit, 2 * config_.floor);
+  max_units_ = std::max(most / kMappingsPerUnit, 2 * config_.floor);
   backend_.hold_spare_mappings();
-  if (units_left() < 0) wake_mover();
+  if (units_left() < 0) wake_io_thread();
 }
 
 bool Residency::give_up_mappings() {
@@ -31,14 +31,14 @@ std::size_t Residency::mapped_units() const {
 }
 
 std::int64_t Residency::units_left() const {
-  return static_cast<std::int64_t>(most_units_ + pinned_pages_) -
+  return static_cast<std::int64_t>(max_units_ + pinned_pages_) -
          static_cast<std::int64_t>(mapped_units());
 }
 
 // One step, cheapest first. Whole frames go only if they alone are too many, which leeway() says.
 Status Residency::shed_unit(bool& progress) {
   if (Page* loan = table_.oldest(Queue::kLentZeros);
-      loan != nullptr && loan->pins == 0 && table_.size(Queue::kLentZeros) > most_units_ / 4) {
+      loan != nullptr && loan->pins == 0 && table_.size(Queue::kLentZeros) > max_units_ / 4) {
     progress = true;
     return withdraw_loan(*loan);
   }
@@ -52,7 +52,7 @@ bool Residency::retreat_from(Status failure) {
     return false;
   }
   const std::size_t before = mapped_units();
-  most_units_ = std::max(std::min(most_units_, before - before / 4), 2 * config_.floor);
+  max_units_ = std::max(std::min(max_units_, before - before / 4), 2 * config_.floor);
   backend_.release_spare_mappings();
   for (bool progress = true; progress && units_left() < 0;) {
     wait_at_fork();

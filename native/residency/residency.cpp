@@ -8,11 +8,11 @@ Status Residency::open(const ResidencyConfig& config) {
   floor_ = config.floor;
   const Range space = backend_.space();
   const std::size_t page_size = backend_.page_size();
-  config_.most_pieces =
-      backend_.fine() == nullptr ? 0 : std::min(config.most_pieces, PieceTable::kMostPieces);
+  config_.max_subpages =
+      backend_.fine() == nullptr ? 0 : std::min(config.max_subpages, PieceTable::kMaxPieces);
   if (!table_.open(space, page_size) || !occupancy_.open(space, page_size) ||
-      !idle_.grow(space.size / page_size) || !foresight_.open(space, page_size) ||
-      (config_.most_pieces != 0 && !pieces_.open(page_size / config_.piece_size))) {
+      !idle_.grow(space.size / page_size) || !prediction_.open(space, page_size) ||
+      (config_.max_subpages != 0 && !pieces_.open(page_size / config_.subpage_size))) {
     return {Failure::kMapping, ENOMEM};
   }
   EBBTIDE_TRY(tiers_.open(config.host_cache));
@@ -23,10 +23,10 @@ Status Residency::open(const ResidencyConfig& config) {
 
 ResidencyStats Residency::stats() {
   const Locked locked(lock_);
-  collect_deaths();
+  collect_frees();
   const std::size_t page = table_.page_size();
-  return {.frame_bytes =
-              (frames() - credits_ + frozen_pages_) * page + resident_pieces_ * config_.piece_size,
+  return {.frame_bytes = (frames() - credits_ + frozen_pages_) * page +
+                         resident_pieces_ * config_.subpage_size,
           .spare_bytes = spare_frames() * page,
           .pinned_bytes = pinned_pages_ * page,
           .cached_bytes = tiers_.cached_bytes(),
@@ -35,7 +35,7 @@ ResidencyStats Residency::stats() {
 
 bool Residency::has_contents(const Page& page) const {
   return page.home.is_borrowed() ||
-         (page.home.kind != Home::Kind::kNone && page.home.life == use(page).life);
+         (page.home.kind != Backing::Kind::kNone && page.home.life == use(page).life);
 }
 
 // Whether its frame holds nothing of use: the page has died since anybody could reach it.
@@ -55,7 +55,7 @@ void Residency::file(Page& page, Queue queue) {
 }
 
 void Residency::file_as_used(Page& page) {
-  if (use(page).dead() || is_garbage(page)) {
+  if (use(page).is_free() || is_garbage(page)) {
     file(page, Queue::kDead);
   } else if (config_.serves_faults && page.state == State::kAttached) {
     file(page, Queue::kOpen);
@@ -75,7 +75,7 @@ void Residency::set_state(Page& page, State state, bool writable) {
 void Residency::set_out_of_reach(Page& page, State state) {
   if (!page.is_out_of_reach()) {
     const PageUse seen = use(page);
-    page.frame_life = seen.life - (seen.dead() ? 1 : 0);
+    page.frame_life = seen.life - (seen.is_free() ? 1 : 0);
   }
   set_state(page, state);
 }
@@ -83,7 +83,7 @@ void Residency::set_out_of_reach(Page& page, State state) {
 // The frame now is the only copy. Its slot is given up at once, which keeps the file small.
 void Residency::soil(Page& page) {
   page.dirty = true;
-  if (page.home.kind != Home::Kind::kCaller) tiers_.release(page.home);
+  if (page.home.kind != Backing::Kind::kCaller) tiers_.release(page.home);
 }
 
 void Residency::wait_until_idle(Page& page) {
@@ -95,8 +95,8 @@ void Residency::wait_at_fork() {
   while (forking_) changed_.wait(lock_);
 }
 
-void Residency::collect_deaths() {
-  occupancy_.collect_deaths([&](PageIndex index) {
+void Residency::collect_frees() {
+  occupancy_.collect_frees([&](PageIndex index) {
     Page& page = table_[index];
     page.missed_free = page.busy || page.pins != 0;
     if (page.missed_free || page.home.is_borrowed()) return;
@@ -107,8 +107,9 @@ void Residency::collect_deaths() {
     } else if (page.state == State::kSplit) {
       drop_pieces_if_dead(page);
     } else if (page.frozen) {
-      if (use(page).dead() && park(page).ok() && use(page).dead()) static_cast<void>(empty(page));
-    } else if (page.has_frame() && (use(page).dead() || is_garbage(page))) {
+      if (use(page).is_free() && park(page).ok() && use(page).is_free())
+        static_cast<void>(empty(page));
+    } else if (page.has_frame() && (use(page).is_free() || is_garbage(page))) {
       // Its next owner's first touch must be seen.
       if (is_watching() && config_.serves_faults) static_cast<void>(hide(page));
       soil(page);

@@ -10,12 +10,12 @@
 
 #include <span>
 
-#include "foresight/foresight.hpp"
 #include "ledger/timing.hpp"
-#include "residency/pace.hpp"
-#include "residency/page_promises.hpp"
-#include "residency/piece_table.hpp"
-#include "residency/policy.hpp"
+#include "pages/page_promises.hpp"
+#include "policy/fault_rate.hpp"
+#include "policy/replacement.hpp"
+#include "prediction/prediction.hpp"
+#include "residency/subpage_table.hpp"
 #include "residency/tiers.hpp"
 
 namespace ebbtide {
@@ -38,8 +38,8 @@ struct ResidencyConfig {
   // Whether the time between faults is the program's own, and so says how it uses its pages.
   bool times_faults = false;
   // The pieces of split pages: their size, and how many may be in memory. None: pages stay whole.
-  std::size_t piece_size = 4 * kKiB;
-  std::size_t most_pieces = 0;
+  std::size_t subpage_size = 4 * kKiB;
+  std::size_t max_subpages = 0;
 };
 
 struct PinRequest {
@@ -48,10 +48,10 @@ struct PinRequest {
 };
 
 // One for each thread that faults; zero at first.
-struct Faulter {
+struct FaultingThread {
   Address last_address;
   std::uint32_t last_version;
-  Pace pace;
+  FaultRate fault_rate;
 
   // For a touch that ought to succeed: whether it failed before, with nothing changed since.
   bool repeats(Address address, const Page& page) {
@@ -76,7 +76,7 @@ class Residency {
 
   Occupancy& occupancy() { return occupancy_; }
   PagePromises& promises() { return promises_; }  // opened by an owner that admits blocks
-  Foresight& foresight() { return foresight_; }
+  Prediction& prediction() { return prediction_; }
   Row& row() const { return account_.row(); }
   Descriptor& spill_file() { return tiers_.store().file(); }
   ResidencyStats stats();
@@ -89,7 +89,7 @@ class Residency {
 
   // `access` is what the processor reported, if it can. Clears `served` if the fault is the
   // program's own.
-  Status fault(Address address, std::optional<Access> access, Faulter& thread, bool& served);
+  Status fault(Address address, std::optional<Access> access, FaultingThread& thread, bool& served);
   // All or nothing. Fails with kNoRoom, evicting nothing, if more than `limit` bytes would then
   // be pinned.
   Status pin(std::span<const PinRequest> requests, std::size_t limit = SIZE_MAX);
@@ -107,9 +107,9 @@ class Residency {
 
   // Starts now, rather than at the first eviction.
   void watch();
-  // Starts the foresight, with this process's journal in that file, or with a private one if
+  // Starts the prediction, with this process's journal in that file, or with a private one if
   // `path` is null. Tracing watches from the start.
-  Status start_foresight(const char* path, bool tracing);
+  Status start_prediction(const char* path, bool tracing);
   // Without the lock. The last touch that needed the disk, if any has since the last call; else 0.
   Address take_last_read() { return last_read_at_.exchange(0, std::memory_order_relaxed); }
 
@@ -149,13 +149,13 @@ class Residency {
 
   // Keeping within the budget (upkeep.cpp).
 
-  static constexpr int kMovers = 8;  // some are at checksums while the rest keep the disk busy
-  // A mover's body: reads ahead, writes behind and sheds frames until stop_movers().
-  void run_mover();
-  void stop_movers();
+  static constexpr int kIoThreads = 8;  // some are at checksums while the rest keep the disk busy
+  // A mover's body: reads ahead, writes behind and sheds frames until stop_io_threads().
+  void run_io_thread();
+  void stop_io_threads();
   // Does the movers' work in the calling thread, until there is none.
-  void settle();
-  bool needs_movers() const { return needs_movers_.load(std::memory_order_relaxed); }
+  void do_background_work();
+  bool needs_io_threads() const { return needs_io_threads_.load(std::memory_order_relaxed); }
   // Gives up what this process holds beyond its part. With `patient`, that goes on until the job
   // is within its budget, and includes waiting for the other processes to give up theirs.
   Status rebalance(bool patient);
@@ -205,7 +205,7 @@ class Residency {
   void soil(Page& page);
   void wait_until_idle(Page& page);
   void wait_at_fork();
-  void collect_deaths();
+  void collect_frees();
   void recall_missed_free(Page& page);
   void add_pin(Page& page);
   void drop_pin(Page& page);
@@ -214,7 +214,7 @@ class Residency {
   // access.cpp
   bool is_near_live_bytes(Address address);
   bool already_allows(const Page& page, std::optional<Access> access) const;
-  Status serve(Page& page, Address address, std::optional<Access> access, Faulter& thread,
+  Status serve(Page& page, Address address, std::optional<Access> access, FaultingThread& thread,
                bool& served);
   Status bring(Page& page, Access access);
   Status try_to_bring(Page& page, Access access);
@@ -225,10 +225,10 @@ class Residency {
   Status copy_on_write(Page& page);
 
   // watching.cpp
-  bool is_watching() const { return is_pressed_ || foresight_.is_tracing(); }
+  bool is_watching() const { return is_pressed_ || prediction_.is_tracing(); }
   void start_watching();
   void stop_watching_if_calm();
-  void notice(Page& page, Address address, Access access, bool hurried);
+  void notice(Page& page, Address address, Access access, bool is_sparse);
   Status hide(Page& page);
   std::size_t pages_read_ahead() const;
   bool is_worth_reading(const Page& page) const;
@@ -238,10 +238,10 @@ class Residency {
   void want(Page& page);
 
   // splitting.cpp
-  void note_pace(Page& page, Address address, bool hurried);
+  void note_pace(Page& page, Address address, bool is_sparse);
   void split_if_glanced(Page& page);
-  Status fault_on_piece(Page& page, Address address, std::optional<Access> access, Faulter& thread,
-                        bool& served);
+  Status fault_on_piece(Page& page, Address address, std::optional<Access> access,
+                        FaultingThread& thread, bool& served);
   bool is_disk_tight() const;
   Range range_of(const Page& page, std::size_t piece) const;
   std::uint8_t run_before(Page& page, std::size_t index);
@@ -254,7 +254,7 @@ class Residency {
   void drop_pieces_if_dead(Page& page);
   std::size_t piece_capacity(std::size_t credits) const;
   std::size_t piece_limit() const;
-  std::size_t most_credits() const;
+  std::size_t max_credits() const;
   bool may_take_credit() const;
   void return_credit();
   Status make_room_for_piece();
@@ -302,7 +302,7 @@ class Residency {
   bool retreat_from(Status failure);
 
   // upkeep.cpp
-  void wake_mover();
+  void wake_io_thread();
   bool needs_cleaning() const;
   Status shed(bool& progress);
   Status settle_shares();
@@ -321,8 +321,8 @@ class Residency {
   PagePromises promises_{account_, occupancy_};
   PageTable table_;
   PieceTable pieces_;
-  Foresight foresight_;
-  Policy policy_{table_, occupancy_, foresight_.follower()};
+  Prediction prediction_;
+  Policy policy_{table_, occupancy_, prediction_.follower()};
 
   Mutex lock_;
   Condition changed_;  // a page is no longer busy, or a fork has ended
@@ -342,16 +342,16 @@ class Residency {
   std::int64_t share_changes_seen_ = 0;
   std::size_t stalled_threads_ = 0;
   sys::Nanoseconds stalled_since_ = 0;
-  sys::Nanoseconds movers_rest_until_ = 0;
+  sys::Nanoseconds io_threads_rest_until_ = 0;
   sys::Nanoseconds next_wait_at_ = 0;  // after a wait for room that came to nothing
-  std::atomic<bool> needs_movers_{false};
+  std::atomic<bool> needs_io_threads_{false};
   sys::Nanoseconds last_pressure_ = 0;
   bool is_pressed_ = false;  // it has lately needed a victim
   bool has_evicted_ = false;
   bool forking_ = false;
   bool stopping_ = false;
 
-  std::size_t most_units_ = INT32_MAX;
+  std::size_t max_units_ = INT32_MAX;
   std::size_t credits_ = 0;
   std::size_t resident_pieces_ = 0;
   std::size_t reads_since_piece_ = 0;  // of whole pages

@@ -3,7 +3,7 @@
 // come back piece by piece. A run through the pieces, a pin or a fork joins a page again.
 //
 // Pieces are paid for in *credits*: frames that are charged to the process, but do not exist.
-#include "base/checksum.hpp"
+#include "platform/checksum.hpp"
 #include "residency/residency.hpp"
 
 namespace ebbtide {
@@ -21,12 +21,12 @@ constexpr int kLongRun = 16;
 
 }  // namespace
 
-void Residency::note_pace(Page& page, Address address, bool hurried) {
-  page.glances = hurried ? std::min(page.glances + 1, kGlances) : 0;
+void Residency::note_pace(Page& page, Address address, bool is_sparse) {
+  page.glances = is_sparse ? std::min(page.glances + 1, kGlances) : 0;
   const bool was_read = page.has_frame() ? page.queue == Queue::kFetched
                                          : page.home.needs_transfer() && has_contents(page);
   if (!was_read) return;
-  hurried_reads_ = std::clamp(hurried_reads_ + (hurried ? 1 : -8), 0, 2 * kThrashing);
+  hurried_reads_ = std::clamp(hurried_reads_ + (is_sparse ? 1 : -8), 0, 2 * kThrashing);
   ++reads_since_piece_;
   last_read_at_.store(address, std::memory_order_relaxed);
 }
@@ -34,8 +34,8 @@ void Residency::note_pace(Page& page, Address address, bool hurried) {
 // For a page that is parked, clean and neither busy nor pinned. If it is worth splitting, this
 // releases the lock, and may take its frame.
 void Residency::split_if_glanced(Page& page) {
-  if (config_.most_pieces == 0 || page.glances < kGlances || hurried_reads_ < kThrashing ||
-      forking_ || is_disk_tight() || page.home.kind != Home::Kind::kDisk ||
+  if (config_.max_subpages == 0 || page.glances < kGlances || hurried_reads_ < kThrashing ||
+      forking_ || is_disk_tight() || page.home.kind != Backing::Kind::kDisk ||
       !account_.ledger().slot_is_private(page.home.place)) {
     return;
   }
@@ -47,8 +47,8 @@ void Residency::split_if_glanced(Page& page) {
     const std::byte* view = backend_.host_view(page.frame);
     std::size_t offset = 0;
     for (Piece& piece : pieces_.of(*split)) {
-      piece.checksum = checksum(view + offset, config_.piece_size, offset);
-      offset += config_.piece_size;
+      piece.checksum = checksum(view + offset, config_.subpage_size, offset);
+      offset += config_.subpage_size;
     }
   }
   keep_idle(take_frame(page));
@@ -58,9 +58,9 @@ void Residency::split_if_glanced(Page& page) {
 
 // Leaves the page split, with the piece in memory, or else absent or whole.
 Status Residency::fault_on_piece(Page& page, Address address, std::optional<Access> access,
-                                 Faulter& thread, bool& served) {
+                                 FaultingThread& thread, bool& served) {
   const auto index =
-      static_cast<std::uint32_t>((address % table_.page_size()) / config_.piece_size);
+      static_cast<std::uint32_t>((address % table_.page_size()) / config_.subpage_size);
   for (int failures = 0;;) {
     const Stall stall(*this);
     while (page.busy || forking_) changed_.wait(lock_);
@@ -99,7 +99,7 @@ bool Residency::is_disk_tight() const {
 }
 
 Range Residency::range_of(const Page& page, std::size_t piece) const {
-  return {table_.address(page) + piece * config_.piece_size, config_.piece_size};
+  return {table_.address(page) + piece * config_.subpage_size, config_.subpage_size};
 }
 
 std::uint8_t Residency::run_before(Page& page, std::size_t index) {
@@ -126,7 +126,7 @@ Status Residency::load_piece(Page& page, std::uint32_t index, Access access) {
   const Range range = range_of(page, index);
   ++resident_pieces_;
   reads_since_piece_ = 0;
-  if (needs_room_for_pieces()) wake_mover();
+  if (needs_room_for_pieces()) wake_io_thread();
   const Busy busy(*this, page);
   Status status;
   {
@@ -232,28 +232,29 @@ Status Residency::drop_pieces(Page& page) {
 
 // A piece that turns out to be alive is opened again by its next fault.
 void Residency::drop_pieces_if_dead(Page& page) {
-  if (!use(page).dead()) return;
+  if (!use(page).is_free()) return;
   ++page.version;
-  if (backend_.fine()->protect_piece(table_.range(page), Access::kNone).ok() && use(page).dead()) {
+  if (backend_.fine()->protect_piece(table_.range(page), Access::kNone).ok() &&
+      use(page).is_free()) {
     static_cast<void>(empty(page));
   }
 }
 
 std::size_t Residency::piece_capacity(std::size_t credits) const {
-  return credits * table_.page_size() / (config_.piece_size + kPieceOverhead);
+  return credits * table_.page_size() / (config_.subpage_size + kPieceOverhead);
 }
 
 // How many pieces may be in memory with the credits that are held, and the mappings that are left.
 std::size_t Residency::piece_limit() const {
   constexpr std::int64_t kFewest = 16;  // several threads' instructions must get their operands
   const std::int64_t mappable = static_cast<std::int64_t>(resident_pieces_) + units_left();
-  return std::min({piece_capacity(credits_), config_.most_pieces,
+  return std::min({piece_capacity(credits_), config_.max_subpages,
                    static_cast<std::size_t>(std::max(mappable, kFewest))});
 }
 
 // Of the frames that the budget allows, whole pages keep enough for the streams that run beside
 // the walk.
-std::size_t Residency::most_credits() const {
+std::size_t Residency::max_credits() const {
   const std::size_t allowed = frames() + std::max(leeway(), std::int64_t{0});
   const std::size_t loose = allowed - std::min(allowed, pinned_pages_);
   return std::max<std::size_t>(loose - std::min(loose, config_.floor + loose / 8), 1);
@@ -261,7 +262,7 @@ std::size_t Residency::most_credits() const {
 
 bool Residency::may_take_credit() const {
   const std::size_t capacity = piece_capacity(credits_);
-  return capacity < config_.most_pieces && capacity == piece_limit() && credits_ < most_credits();
+  return capacity < config_.max_subpages && capacity == piece_limit() && credits_ < max_credits();
 }
 
 void Residency::return_credit() {
@@ -306,7 +307,7 @@ bool Residency::needs_room_for_pieces() {
 bool Residency::pieces_should_yield() const {
   constexpr std::size_t kLongWithout = 32;
   return credits_ != 0 &&
-         (reads_since_piece_ > kLongWithout || is_disk_tight() || credits_ > most_credits() + 1);
+         (reads_since_piece_ > kLongWithout || is_disk_tight() || credits_ > max_credits() + 1);
 }
 
 // One step towards returning a credit.

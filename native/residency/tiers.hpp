@@ -4,10 +4,10 @@
 #pragma once
 
 #include "backend/backend.hpp"
-#include "base/mapped_array.hpp"
-#include "base/median.hpp"
-#include "residency/page.hpp"
-#include "residency/spill_store.hpp"
+#include "pages/page.hpp"
+#include "platform/mapped_array.hpp"
+#include "platform/median.hpp"
+#include "storage/spill_file.hpp"
 
 namespace ebbtide {
 
@@ -19,18 +19,18 @@ class Tiers {
   Status open(Range cache);
 
   // Under the residency lock.
-  Status reserve(Home& home);
-  void release(Home& home);
+  Status reserve(Backing& home);
+  void release(Backing& home);
   std::size_t cached_bytes() const { return (entries_ - free_entries_) * backend_.page_size(); }
 
   // Outside it, for a parked frame. The disk must not see a `frozen` frame: direct I/O would break
   // its sharing, and double its memory.
-  Status save(Frame frame, Home& home, bool frozen);
-  Status load(Frame frame, const Home& home);
+  Status save(Frame frame, Backing& home, bool frozen);
+  Status load(Frame frame, const Backing& home);
   // The same for a part of a page on disk, whose `sum` is kept apart.
-  Status save_piece(const Home& home, std::size_t offset, std::span<const std::byte> piece,
+  Status save_piece(const Backing& home, std::size_t offset, std::span<const std::byte> piece,
                     std::uint32_t& sum);
-  Status load_piece(const Home& home, std::size_t offset, std::span<std::byte> piece,
+  Status load_piece(const Backing& home, std::size_t offset, std::span<std::byte> piece,
                     std::uint32_t sum);
 
   SpillStore& store() { return store_; }
@@ -38,8 +38,8 @@ class Tiers {
   sys::Nanoseconds scan_time() const { return scan_time_.value(); }
 
  private:
-  Status save_to_disk(Frame frame, Home& home, bool frozen);
-  Status load_from_disk(Frame frame, const Home& home);
+  Status save_to_disk(Frame frame, Backing& home, bool frozen);
+  Status load_from_disk(Frame frame, const Backing& home);
 
   Backend& backend_;
   Account& account_;

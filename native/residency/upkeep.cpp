@@ -4,40 +4,40 @@
 
 namespace ebbtide {
 
-void Residency::run_mover() {
+void Residency::run_io_thread() {
   const Locked locked(lock_);
   while (!stopping_) {
     if (forking_ || !move_something()) work_.wait(lock_);
   }
 }
 
-void Residency::stop_movers() {
+void Residency::stop_io_threads() {
   const Locked locked(lock_);
   stopping_ = true;
   work_.notify_all();
 }
 
-void Residency::settle() {
+void Residency::do_background_work() {
   const Locked locked(lock_);
   while (!forking_ && move_something()) {
   }
 }
 
-void Residency::wake_mover() {
-  needs_movers_.store(true, std::memory_order_relaxed);
+void Residency::wake_io_thread() {
+  needs_io_threads_.store(true, std::memory_order_relaxed);
   work_.notify_one();
 }
 
 // A mover that fails only rests: the touch that needs the work meets the failure, and reports it.
 bool Residency::move_something() {
-  if (movers_rest_until_ != 0 && sys::now() < movers_rest_until_) return false;
+  if (io_threads_rest_until_ != 0 && sys::now() < io_threads_rest_until_) return false;
   bool progress = false;
   Status status = shed(progress);
   if (!progress && table_.size(Queue::kWanted) != 0) {
     if (const std::optional<Frame> frame = frame_without_waiting()) {
       progress = true;
       if (Page* page = table_.oldest(Queue::kWanted)) {
-        if (table_.size(Queue::kWanted) > 1 || needs_cleaning()) wake_mover();
+        if (table_.size(Queue::kWanted) > 1 || needs_cleaning()) wake_io_thread();
         ++fetching_;
         status = fill(*page, frame);
         --fetching_;
@@ -54,13 +54,13 @@ bool Residency::move_something() {
   if (!progress && needs_cleaning()) {
     if (Page* victim = choose_victim(false)) {
       progress = true;
-      if (victim->dirty) wake_mover();
+      if (victim->dirty) wake_io_thread();
       status = evict(*victim);
     } else if (busy_pages_ == 0) {
       while (Page* page = table_.oldest(Queue::kWanted)) table_.move(*page, Queue::kNone);
     }
   }
-  movers_rest_until_ = status.ok() ? 0 : sys::now() + response_time(account_.ledger().totals());
+  io_threads_rest_until_ = status.ok() ? 0 : sys::now() + response_time(account_.ledger().totals());
   return progress;
 }
 
@@ -98,7 +98,7 @@ Status Residency::shed(bool& progress) {
     if (Page* victim =
             surplus > static_cast<std::int64_t>(saving_) ? choose_victim(true) : nullptr) {
       progress = true;
-      if (surplus > 1) wake_mover();
+      if (surplus > 1) wake_io_thread();
       return evict(*victim);
     }
   }
@@ -142,12 +142,12 @@ Status Residency::rebalance(bool patient) {
   const sys::Nanoseconds deadline = sys::now() + kLongestRound / 10;
   const Locked locked(lock_);
   wait_at_fork();
-  collect_deaths();
+  collect_frees();
   stop_watching_if_calm();
   answer_full_disk();
   adjust_floor();
   EBBTIDE_TRY(settle_shares());
-  if (patient) account_.ledger().ring();
+  if (patient) account_.ledger().wake_all();
   ProgressWatch watch;
   const auto goes_on = [&] {
     return patient ? account_.room() < 0 && is_job_shrinking(watch) : sys::now() < deadline;

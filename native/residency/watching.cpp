@@ -9,44 +9,44 @@ void Residency::watch() {
   start_watching();
 }
 
-Status Residency::start_foresight(const char* path, bool tracing) {
+Status Residency::start_prediction(const char* path, bool tracing) {
   const Locked locked(lock_);
-  if (foresight_.is_started()) return {};
-  Journal& journal = foresight_.journal();
+  if (prediction_.is_started()) return {};
+  Journal& journal = prediction_.journal();
   EBBTIDE_TRY(path == nullptr ? journal.open_private() : journal.open(path, account_.index()));
-  foresight_.start(tracing);
-  foresight_.want_plans(is_pressed_);
+  prediction_.start(tracing);
+  prediction_.want_plans(is_pressed_);
   return {};
 }
 
 void Residency::start_watching() {
   last_pressure_ = sys::now();
-  if (!std::exchange(is_pressed_, true)) foresight_.want_plans(true);
+  if (!std::exchange(is_pressed_, true)) prediction_.want_plans(true);
 }
 
 void Residency::stop_watching_if_calm() {
   constexpr sys::Nanoseconds kCalm = 30 * sys::kSecond;
   if (!is_pressed_ || sys::now() - last_pressure_ < kCalm) return;
   is_pressed_ = false;
-  foresight_.want_plans(false);
-  foresight_.follower().follow({});
+  prediction_.want_plans(false);
+  prediction_.follower().follow({});
 }
 
 // For each touch that opens or pins a page, before it is brought in.
-void Residency::notice(Page& page, Address address, Access access, bool hurried) {
+void Residency::notice(Page& page, Address address, Access access, bool is_sparse) {
   ++touches_;
   const bool is_in_use = page.busy || (page.has_frame() ? !is_garbage(page) : has_contents(page));
-  policy_.touch(page, is_in_use, loose_frames(), hurried);
+  policy_.touch(page, is_in_use, loose_frames(), is_sparse);
   if (!is_watching()) return;
-  note_pace(page, address, hurried);
+  note_pace(page, address, is_sparse);
   const EventKind kind = access == Access::kWrite ? EventKind::kWrite : EventKind::kRead;
-  const bool foreseen = foresight_.touched(kind, address, is_in_use);
+  const bool foreseen = prediction_.touched(kind, address, is_in_use);
   while (Page* oldest = policy_.next_to_close()) {
     if (oldest == &page || !hide(*oldest).ok()) break;
     file_as_used(*oldest);
   }
   if (!has_evicted_) return;
-  if (foresight_.follower().is_trusted()) read_ahead_by_plan();
+  if (prediction_.follower().is_trusted()) read_ahead_by_plan();
   if (!foreseen && config_.serves_faults) read_ahead_of(page);
 }
 
@@ -80,7 +80,7 @@ void Residency::read_ahead_by_plan() {
   const std::size_t depth = std::clamp<std::size_t>(frames() / 12, 2, 16);
   const std::size_t horizon = 8 * depth;
   if (pages_read_ahead() >= depth && !give_up_a_guess(horizon + depth)) return;
-  foresight_.follower().look_ahead(horizon, [&](Address address, bool is_freed) {
+  prediction_.follower().look_ahead(horizon, [&](Address address, bool is_freed) {
     Page& page = table_.at(address);
     if (!is_freed && is_worth_reading(page)) want(page);
     return pages_read_ahead() < depth;
@@ -105,7 +105,7 @@ void Residency::read_ahead_of(const Page& page) {
 void Residency::want(Page& page) {
   if (page.state != State::kAbsent || page.busy || page.queue == Queue::kWanted) return;
   table_.move(page, Queue::kWanted);
-  wake_mover();
+  wake_io_thread();
 }
 
 }  // namespace ebbtide

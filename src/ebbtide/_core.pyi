@@ -1,6 +1,6 @@
 JOURNAL_BYTES: int
-MOST_PLANNED_TICKS: int
-MOST_PLANNED_USES: int
+MAX_PLANNED_TICKS: int
+MAX_PLANNED_USES: int
 FLOOR_FRAMES: int
 LONGEST_ROUND_NANOSECONDS: int
 
@@ -8,31 +8,38 @@ def smallest_ticking(page_size: int, /) -> int: ...
 def budget_of(path: bytes, inode: int, /) -> int:
     """0 if that ledger is gone."""
 
+class Capabilities:
+    def __init__(self, fill_rate: int, timers_spare_system_calls: bool) -> None: ...
+
+class JobSettings:
+    """The fields are described in native/ledger/layout.hpp."""
+
+    max_budget: int
+    page_size: int
+    rows: int
+    slots: int
+    shares: int
+    numa_node: int
+    subpage_size: int
+    max_subpages: int
+    max_loose_frames: int
+    max_transfer_pin_bytes: int
+    shortest_round: int
+    tracing: bool
+    evicts_at_each_allocation: bool
+    spills_to_page_cache: bool
+    capabilities: Capabilities
+    journals_path: bytes
+    spill_path: bytes
+    spill_directory: bytes
+
 class Ledger:
-    def __init__(
-        self,
-        *,
-        budget: int,
-        headroom: int,
-        page_size: int,
-        rows: int,
-        slots: int,
-        shares: int,
-        numa_node: int,
-        torture: bool,
-        tracing: bool,
-        piece_size: int,
-        most_pieces: int,
-        fill_rate: int,
-        uses_growth_timers: bool,
-        journals_path: bytes,
-        spill_path: bytes,
-        spill_directory: bytes,
-    ) -> None: ...
+    def __init__(self, settings: JobSettings, /) -> None: ...
+    def set_budget(self, budget: int, headroom: int) -> None: ...
     def fileno(self) -> int: ...
     def reap(self) -> None: ...
     def is_taken(self, row: int, /) -> bool: ...
-    def keeper_thread(self, row: int, /) -> int: ...
+    def monitor_thread(self, row: int, /) -> int: ...
     def heartbeat(self, row: int, /) -> int: ...
     def mappings(self, row: int, /) -> int: ...
     def limit_mappings(self, row: int, most: int, /) -> None: ...

@@ -1,4 +1,4 @@
-"""What a process records of its memory, as native/foresight/journal.hpp lays it out."""
+"""What a process records of its memory, as native/prediction/journal.hpp lays it out."""
 
 import struct
 import time

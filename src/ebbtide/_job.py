@@ -72,25 +72,23 @@ class Job:
         self.journal_count = _geometry.journals_for(_MOST_PROCESSES, _core.JOURNAL_BYTES)
         os.ftruncate(self._journals, self.journal_count * _core.JOURNAL_BYTES)
         self.journals_path = _path_for_children(self._journals)
-        piece_size, most_pieces = _geometry.pieces_for(budget, self.page_size)
-        self._ledger = _core.Ledger(
-            budget=budget,
-            headroom=self._headroom,
-            page_size=self.page_size,
-            rows=_MOST_PROCESSES,
-            slots=self._slots,
-            shares=_SPARE_SHARES + (0 if torture else 2 * budget // self.page_size),
-            numa_node=-1 if numa_node is None else numa_node,
-            torture=torture,
-            tracing=tracing,
-            piece_size=piece_size,
-            most_pieces=most_pieces,
-            fill_rate=measure_fill_rate(),
-            uses_growth_timers=timers_spare_system_calls(),
-            journals_path=os.fsencode(self.journals_path),
-            spill_path=os.fsencode(_path_for_children(self._spill.fileno())),
-            spill_directory=os.fsencode(spill_dir),
-        )
+        settings = _core.JobSettings()
+        settings.max_budget = budget
+        settings.page_size = self.page_size
+        settings.rows = _MOST_PROCESSES
+        settings.slots = self._slots
+        settings.shares = _SPARE_SHARES + 2 * budget // self.page_size
+        settings.numa_node = -1 if numa_node is None else numa_node
+        settings.tracing = tracing
+        settings.subpage_size, settings.max_subpages = _geometry.pieces_for(budget, self.page_size)
+        settings.capabilities = _core.Capabilities(measure_fill_rate(), timers_spare_system_calls())
+        settings.journals_path = os.fsencode(self.journals_path)
+        settings.spill_path = os.fsencode(_path_for_children(self._spill.fileno()))
+        settings.spill_directory = os.fsencode(spill_dir)
+        if torture:
+            _page_all_the_time(settings)
+        self._ledger = _core.Ledger(settings)
+        self._ledger.set_budget(budget, self._headroom)
         ledger = self._ledger.fileno()
         smallest = _TORTURE_SMALLEST_MANAGED if torture else _SMALLEST_MANAGED
         self.environment = {
@@ -207,6 +205,14 @@ class Job:
             self._disk_checked = time.monotonic()
             most = self._slots * self.page_size
             self._ledger.set_spill_capacity(_geometry.spill_capacity(self._spill.fileno(), most))
+
+
+def _page_all_the_time(settings: _core.JobSettings) -> None:
+    settings.shares = _SPARE_SHARES
+    settings.max_loose_frames = 1024
+    settings.max_transfer_pin_bytes = 0
+    settings.shortest_round = _core.LONGEST_ROUND_NANOSECONDS // 5
+    settings.evicts_at_each_allocation = settings.spills_to_page_cache = True
 
 
 def _path_for_children(descriptor: int) -> Path:

@@ -24,7 +24,7 @@ class MappingCensus:
             return
         started = time.thread_time()
         for row in range(self._ledger.rows_ever):
-            if thread := self._ledger.keeper_thread(row):
+            if thread := self._ledger.monitor_thread(row):
                 ours = self._ledger.mappings(row)
                 with contextlib.suppress(OSError):
                     left = self._usable - _count_mappings(thread)

@@ -44,11 +44,11 @@ class PausedProcesses:
         silence = time.monotonic_ns() - self._ledger.heartbeat(row)
         if row not in self._paused_rows and silence < _core.LONGEST_ROUND_NANOSECONDS:
             return False
-        thread = self._ledger.keeper_thread(row)
+        thread = self._ledger.monitor_thread(row)
         return thread != 0 and (thread in self._traced or "\nState:\tT" in _status(thread))
 
     def _give_turn(self, row: int) -> bool:
-        keeper = self._ledger.keeper_thread(row)
+        keeper = self._ledger.monitor_thread(row)
         for thread in _threads_in_engine(keeper) - self._traced:
             try:
                 _ptrace.seize(thread)

@@ -2,7 +2,7 @@
 
 Time is counted in *ticks*, which are large allocations. A block that lives for about a period is
 named by the tick that allocates it, since its address may differ next time; one that outlives the
-periods is named by its address. The engine follows the plan (native/foresight/follower.hpp), and
+periods is named by its address. The engine follows the plan (native/prediction/follower.hpp), and
 drops it if it does not come true.
 
 The launcher runs this within the job's budget, so it does without NumPy.
@@ -14,7 +14,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Protocol
 
-from ebbtide._core import MOST_PLANNED_TICKS, MOST_PLANNED_USES, smallest_ticking
+from ebbtide._core import MAX_PLANNED_TICKS, MAX_PLANNED_USES, smallest_ticking
 from ebbtide._events import EVENT, Kind, kinds_of
 from ebbtide._period import Rhythm
 
@@ -42,9 +42,9 @@ class Engine(Protocol):
 class Planner:
     """For one process. It remembers about `most_uses` touches."""
 
-    def __init__(self, page_size: int, most_uses: int = MOST_PLANNED_USES) -> None:
+    def __init__(self, page_size: int, most_uses: int = MAX_PLANNED_USES) -> None:
         self._smallest_ticking = smallest_ticking(page_size)
-        self._most_uses = min(most_uses, MOST_PLANNED_USES)
+        self._most_uses = min(most_uses, MAX_PLANNED_USES)
         self._restart(0)
 
     def _restart(self, ticks: int) -> None:
@@ -142,8 +142,8 @@ class Planner:
             uses = len(self._addresses) - self._most_uses * 3 // 4
             del self._addresses[:uses], self._blocks[:uses]
             self._oldest_use += uses
-        if len(self._sizes) > MOST_PLANNED_TICKS:
-            ticks = len(self._sizes) - MOST_PLANNED_TICKS * 3 // 4
+        if len(self._sizes) > MAX_PLANNED_TICKS:
+            ticks = len(self._sizes) - MAX_PLANNED_TICKS * 3 // 4
             del self._starts[:ticks], self._sizes[:ticks], self._freed[:ticks]
             del self._first_uses[:ticks]
             self._rhythm.forget_oldest(ticks)
@@ -165,7 +165,7 @@ class Planner:
         for address, tick in zip(self._addresses[span], self._blocks[span], strict=True):
             index = tick - self._oldest_tick
             if address == _FREE:
-                uses += PLANNED_USE.pack(0, max(index - first, -MOST_PLANNED_TICKS), True)
+                uses += PLANNED_USE.pack(0, max(index - first, -MAX_PLANNED_TICKS), True)
             elif index >= first or (index >= 0 and self._freed[index]):
                 # Rounded up, so that the engine gets the very offset back.
                 place = -(((self._starts[index] - address) << 64) // self._sizes[index])

@@ -8,13 +8,13 @@
 #ifdef CUDA
 #include <cuda.h>
 
-#include "backend/cuda_abi.hpp"
+#include "backend/accelerator/cuda_abi.hpp"
 using namespace ebbtide::cuda;
 using TheirProperties = CUmemAllocationProp;
 #else
 #include <acl/acl.h>
 
-#include "backend/ascend_abi.hpp"
+#include "backend/accelerator/ascend_abi.hpp"
 using namespace ebbtide::ascend;
 using TheirProperties = aclrtPhysicalMemProp;
 #endif

@@ -98,7 +98,7 @@ struct Event {
 
 class Machine {
  public:
-  static constexpr int kMostDevices = 4;
+  static constexpr int kMaxDevices = 4;
 
   std::mutex lock;
   std::map<std::string_view, long> values{{"devices", 2},
@@ -414,7 +414,7 @@ class Machine {
     }
   }
 
-  std::size_t used_[kMostDevices] = {};
+  std::size_t used_[kMaxDevices] = {};
   std::map<Address, Reservation> reservations_;
   std::map<Address, Mapping> mappings_;
   std::map<char*, std::size_t> pinned_;

@@ -1,4 +1,4 @@
-#include "base/checksum.hpp"
+#include "platform/checksum.hpp"
 
 #include <doctest/doctest.h>
 
@@ -11,7 +11,7 @@ namespace {
 
 std::vector<std::byte> noise(std::size_t pieces) {
   std::mt19937 random(pieces);
-  std::vector<std::byte> data(pieces * kChecksumPiece);
+  std::vector<std::byte> data(pieces * kChecksumBlock);
   std::ranges::generate(data, [&] { return static_cast<std::byte>(random()); });
   return data;
 }
@@ -21,7 +21,7 @@ TEST_CASE("the processor's checksum is the portable one, and the parts' add up t
     const std::vector<std::byte> data = noise(pieces);
     const std::uint32_t whole = checksum(data.data(), data.size());
     CHECK(whole == portable_checksum(data.data(), data.size()));
-    const std::size_t cut = pieces / 2 * kChecksumPiece;
+    const std::size_t cut = pieces / 2 * kChecksumBlock;
     CHECK(whole == checksum(data.data(), cut) + checksum(&data[cut], data.size() - cut, cut));
   }
 }
@@ -34,7 +34,7 @@ TEST_CASE("a flipped bit or two swapped pieces change the checksum") {
     CHECK(checksum(data.data(), data.size()) != intact);
     data[at] ^= std::byte{1} << (at % 8);
   }
-  std::swap_ranges(data.begin(), data.begin() + kChecksumPiece, data.begin() + kChecksumPiece);
+  std::swap_ranges(data.begin(), data.begin() + kChecksumBlock, data.begin() + kChecksumBlock);
   CHECK(checksum(data.data(), data.size()) != intact);
 }
 

@@ -14,7 +14,7 @@
 #include <random>
 #include <thread>
 
-#include "backend/host_driver.hpp"
+#include "backend/host/host_driver.hpp"
 #include "device/plain_heap.hpp"
 
 namespace ebbtide {

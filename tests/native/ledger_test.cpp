@@ -17,7 +17,7 @@ constexpr std::uint32_t kIds = 16;
 struct Job {
   Job() {
     JobSettings settings;
-    settings.budget = kIds * kPage;
+    settings.max_budget = kIds * kPage;
     settings.page_size = kPage;
     settings.rows = 4;
     settings.slots = settings.shares = kIds;
@@ -84,7 +84,7 @@ bool use_the_ledger(Job& job) {
   ledger.release_slot(row, *slot);
   if (ledger.take_copy(row, *share).slot != *slot || !job.account.take_child_row().ok())
     return false;
-  job.account.endow_child(0);
+  job.account.open_child_row(0);
   job.account.leave_child_row();
   ledger.release_share(row, *share);
   ledger.release_promised_page(row, *page);
@@ -103,7 +103,7 @@ std::vector<std::vector<char>> states_during(Job& job, Work work) {
   REQUIRE(job.ledger.claim_share(row) == 0);
   REQUIRE(job.ledger.claim_promised_page(row) == 0);
   REQUIRE(job.account.take_child_row().ok());
-  job.account.endow_child(0);
+  job.account.open_child_row(0);
   TracedChild child([&] { job.account.become_child(); }, [&] { return work(job); });
   job.account.leave_child_row();
   std::vector<std::vector<char>> states{job.image()};

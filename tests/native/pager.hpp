@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "backend/host_backend.hpp"
+#include "backend/host/host_backend.hpp"
 #include "residency/residency.hpp"
 
 namespace ebbtide {
@@ -20,14 +20,14 @@ inline constexpr std::size_t kPagerPage = 128 * kKiB;
 
 struct Pager {
   explicit Pager(std::size_t frames, int movers = 0, std::uint32_t slots = 1024,
-                 std::size_t most_pieces = 200) {
+                 std::size_t max_subpages = 200) {
     JobSettings settings;
-    settings.budget = static_cast<std::int64_t>(frames * kPagerPage);
+    settings.max_budget = static_cast<std::int64_t>(frames * kPagerPage);
     settings.page_size = kPagerPage;
     settings.rows = 3;
     settings.slots = slots;
     settings.shares = static_cast<std::uint32_t>(2 * frames);
-    settings.torture = true;  // for buffered writes, which are quicker
+    settings.spills_to_page_cache = true;
     ("/proc/self/fd/" + std::to_string(fileno(spill))).copy(settings.spill_path.data(), 63);
     REQUIRE(ledger.create(settings).ok());
     REQUIRE(backend.open({.page_size = kPagerPage, .space_bytes = kGiB, .max_frames = 1024}).ok());
@@ -36,14 +36,14 @@ struct Pager {
                        .floor = 8,
                        .host_cache = {},
                        .times_faults = true,
-                       .piece_size = sys::page_size(),
-                       .most_pieces = 4 * sys::page_size() <= kPagerPage ? most_pieces : 0})
+                       .subpage_size = sys::page_size(),
+                       .max_subpages = 4 * sys::page_size() <= kPagerPage ? max_subpages : 0})
                 .ok());
     for (int count = 0; count < movers; ++count)
-      threads.emplace_back([this] { engine.run_mover(); });
+      threads.emplace_back([this] { engine.run_io_thread(); });
   }
   ~Pager() {
-    engine.stop_movers();
+    engine.stop_io_threads();
     for (std::thread& thread : threads) thread.join();
     std::fclose(spill);
   }
@@ -97,7 +97,7 @@ class Toucher {
 
   Pager& pager_;
   int scratch_ = memfd_create("scratch", 0);
-  Faulter thread_{};
+  FaultingThread thread_{};
 };
 
 }  // namespace ebbtide

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/system.hpp"
+#include "platform/system.hpp"
 #include "pool/pool.hpp"
 
 namespace ebbtide {

@@ -215,7 +215,7 @@ void offer_nonsense(Pager& pager, std::mt19937_64& random) {
     use = {random(), static_cast<std::int32_t>(random() % 12) - 6, random() % 4 == 0};
     if (random() % 2 == 0) use = {pager.pages(random() % 200, 1).start, PlannedUse::kLongLived, 0};
   }
-  Journal& journal = pager.engine.foresight().journal();
+  Journal& journal = pager.engine.prediction().journal();
   journal.offer({random() % 3, first_uses, uses});
   std::vector<Event> events(journal.unread());
   journal.drain(events);
@@ -224,7 +224,7 @@ void offer_nonsense(Pager& pager, std::mt19937_64& random) {
 TEST_CASE("threads lose no update, whatever is freed, pinned, zeroed, split or planned") {
   constexpr std::size_t kThreads = 4, kOwnPages = 30;
   Pager pager(24, 2);
-  REQUIRE(pager.engine.start_foresight(nullptr, false).ok());
+  REQUIRE(pager.engine.start_prediction(nullptr, false).ok());
   Mutex pool_lock;
   const Range common = pager.pages(kThreads * kOwnPages, 40);
   pager.engine.occupancy().occupy(
@@ -248,7 +248,7 @@ TEST_CASE("threads lose no update, whatever is freed, pinned, zeroed, split or p
         const Locked locked(pool_lock);
         pager.engine.occupancy().release(own);
         pager.engine.occupancy().occupy(own);
-        pager.engine.foresight().allocated(own);
+        pager.engine.prediction().allocated(own);
         forget(own);
       } else if (choice == 1) {
         wrong += !pager.engine.zero(own).ok();

@@ -3,21 +3,21 @@
 
 #include <doctest/doctest.h>
 
-#include "base/median.hpp"
-#include "residency/pace.hpp"
+#include "platform/median.hpp"
+#include "policy/fault_rate.hpp"
 
 namespace ebbtide {
 namespace {
 
-// Whether a thread that computes for `gap` between its faults comes to count as hurried.
-bool is_hurried_with(sys::Nanoseconds gap, PageCosts costs) {
-  Pace pace{};
+// Whether a thread that computes for `gap` between its faults comes to count as is_sparse.
+bool is_sparse_with(sys::Nanoseconds gap, PageCosts costs) {
+  FaultRate fault_rate{};
   sys::Nanoseconds now = 0;
   for (int fault = 0; fault < 400; ++fault) {
     pace.begin_fault(now += gap, costs);
     pace.end_fault(now += 5 * costs.move);
   }
-  return pace.is_hurried();
+  return pace.is_sparse();
 }
 
 TEST_CASE("a gather is told from a scan at every speed of the processor") {
@@ -26,11 +26,11 @@ TEST_CASE("a gather is told from a scan at every speed of the processor") {
       CAPTURE(scan);
       CAPTURE(move);
       // A gather pays for the signal and little else. A scan reads the page too.
-      CHECK(is_hurried_with(move + scan / 50, {scan, move}));
-      CHECK(!is_hurried_with(move + scan / 2, {scan, move}));
+      CHECK(is_sparse_with(move + scan / 50, {scan, move}));
+      CHECK(!is_sparse_with(move + scan / 2, {scan, move}));
     }
   }
-  CHECK(!is_hurried_with(1, {0, 0}));  // nothing has been measured yet
+  CHECK(!is_sparse_with(1, {0, 0}));  // nothing has been measured yet
 }
 
 TEST_CASE("a running median follows a change of speed, and ignores a rare delay") {

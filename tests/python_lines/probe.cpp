@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "guest/python_lines.hpp"
+#include "preload/python/lines.hpp"
 
 namespace {
 
@@ -20,10 +20,10 @@ void define(std::uint32_t site, std::string_view text) {
 
 extern "C" {
 
-const char* site_text() { return texts.at(ebbtide::guest::current_site(define)).c_str(); }
-unsigned site_number() { return ebbtide::guest::current_site(define); }
+const char* site_text() { return texts.at(ebbtide::preload::current_site(define)).c_str(); }
+unsigned site_number() { return ebbtide::preload::current_site(define); }
 unsigned definition_count() { return definitions; }
-void forget() { ebbtide::guest::forget_sites(); }
+void forget() { ebbtide::preload::forget_sites(); }
 
 void ask_for_ever() {
   while (true) site_text();

@@ -2,7 +2,7 @@
 #include "bindings/core/journal.hpp"
 
 #include "bindings/core/bindings.hpp"
-#include "foresight/foresight.hpp"
+#include "prediction/prediction.hpp"
 
 namespace nb = nanobind;
 
@@ -10,9 +10,9 @@ namespace ebbtide::bindings {
 
 void bind_journal(nb::module_& module) {
   module.attr("JOURNAL_BYTES") = Journal::file_bytes();
-  module.attr("MOST_PLANNED_TICKS") = Journal::kMostTicks;
-  module.attr("MOST_PLANNED_USES") = Journal::kMostUses;
-  module.def("smallest_ticking", &Foresight::smallest_ticking);
+  module.attr("MAX_PLANNED_TICKS") = Journal::kMaxTicks;
+  module.attr("MAX_PLANNED_USES") = Journal::kMaxUses;
+  module.def("smallest_ticking", &Prediction::smallest_ticking);
   nb::class_<Journal> journal(module, "Journal");
   journal
       .def("__init__",

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "foresight/journal.hpp"
+#include "prediction/journal.hpp"
 
 namespace ebbtide::bindings {
 

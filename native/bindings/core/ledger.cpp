@@ -14,9 +14,40 @@ using namespace nb::literals;
 namespace ebbtide::bindings {
 namespace {
 
-template <std::size_t kSize>
-void copy_text(const nb::bytes& text, std::array<char, kSize>& to) {
-  std::string_view(text.c_str(), text.size()).copy(to.data(), kSize - 1);
+// A path that is too long is cut off.
+template <auto kField>
+void def_path(nb::class_<JobSettings>& settings, const char* name) {
+  settings.def_prop_rw(
+      name, [](const JobSettings& self) { return nb::bytes((self.*kField).data()); },
+      [](JobSettings& self, const nb::bytes& path) {
+        auto& field = self.*kField = {};
+        std::string_view(path.c_str(), path.size()).copy(field.data(), field.size() - 1);
+      });
+}
+
+void bind_settings(nb::module_& module) {
+  nb::class_<Capabilities>(module, "Capabilities")
+      .def(nb::init<std::int64_t, bool>(), "fill_rate"_a, "timers_spare_system_calls"_a);
+  nb::class_<JobSettings> settings(module, "JobSettings");
+  settings.def(nb::init<>())
+      .def_rw("max_budget", &JobSettings::max_budget)
+      .def_rw("page_size", &JobSettings::page_size)
+      .def_rw("rows", &JobSettings::rows)
+      .def_rw("slots", &JobSettings::slots)
+      .def_rw("shares", &JobSettings::shares)
+      .def_rw("numa_node", &JobSettings::numa_node)
+      .def_rw("tracing", &JobSettings::tracing)
+      .def_rw("subpage_size", &JobSettings::subpage_size)
+      .def_rw("max_subpages", &JobSettings::max_subpages)
+      .def_rw("capabilities", &JobSettings::capabilities)
+      .def_rw("max_loose_frames", &JobSettings::max_loose_frames)
+      .def_rw("max_transfer_pin_bytes", &JobSettings::max_transfer_pin_bytes)
+      .def_rw("shortest_round", &JobSettings::shortest_round)
+      .def_rw("evicts_at_each_allocation", &JobSettings::evicts_at_each_allocation)
+      .def_rw("spills_to_page_cache", &JobSettings::spills_to_page_cache);
+  def_path<&JobSettings::journals_path>(settings, "journals_path");
+  def_path<&JobSettings::spill_path>(settings, "spill_path");
+  def_path<&JobSettings::spill_directory>(settings, "spill_directory");
 }
 
 template <Tally JobTotals::* kField>
@@ -40,39 +71,27 @@ void bind_ledger(nb::module_& module) {
   module.attr("LONGEST_ROUND_NANOSECONDS") = kLongestRound;
   module.def("budget_of", [](const nb::bytes& path, std::uint64_t inode) -> std::int64_t {
     Ledger ledger;
-    return ledger.open(path.c_str(), inode).ok() ? ledger.settings().budget : 0;
+    return ledger.open(path.c_str(), inode).ok() ? ledger.budget() : 0;
   });
+  bind_settings(module);
   nb::class_<Ledger>(module, "Ledger")
-      .def(
-          "__init__",
-          [](Ledger* self, std::int64_t budget, std::int64_t headroom, std::int64_t page_size,
-             std::uint32_t rows, std::uint32_t slots, std::uint32_t shares, int numa_node,
-             bool torture, bool tracing, std::uint32_t piece_size, std::uint32_t most_pieces,
-             std::int64_t fill_rate, bool uses_growth_timers, const nb::bytes& journals_path,
-             const nb::bytes& spill_path, const nb::bytes& spill_directory) {
-            JobSettings settings{budget,      headroom,  page_size,         rows,    slots,
-                                 shares,      numa_node, torture,           tracing, piece_size,
-                                 most_pieces, fill_rate, uses_growth_timers};
-            copy_text(journals_path, settings.journals_path);
-            copy_text(spill_path, settings.spill_path);
-            copy_text(spill_directory, settings.spill_directory);
-            const Status status = (new (self) Ledger)->create(settings);
-            if (status.ok()) return;
-            self->~Ledger();
-            require(status);
-          },
-          nb::kw_only(), "budget"_a, "headroom"_a, "page_size"_a, "rows"_a, "slots"_a, "shares"_a,
-          "numa_node"_a, "torture"_a, "tracing"_a, "piece_size"_a, "most_pieces"_a, "fill_rate"_a,
-          "uses_growth_timers"_a, "journals_path"_a, "spill_path"_a, "spill_directory"_a)
+      .def("__init__",
+           [](Ledger* self, const JobSettings& settings) {
+             const Status status = (new (self) Ledger)->create(settings);
+             if (status.ok()) return;
+             self->~Ledger();
+             require(status);
+           })
+      .def("set_budget", &Ledger::set_budget, "budget"_a, "headroom"_a)
       .def("fileno", [](Ledger& self) { return self.file().number(); })
       .def("reap", [](Ledger& self) { self.reap(std::nullopt); })
       .def("is_taken", [](Ledger& self,
                           RowIndex row) { return row < self.rows().size() && self.row(row).taken; })
-      .def("keeper_thread", of_row<&Row::keeper_thread>)
+      .def("monitor_thread", of_row<&Row::monitor_thread>)
       .def("heartbeat", of_row<&Row::heartbeat>)
       .def("mappings", of_row<&Row::mappings>)
       .def("limit_mappings", [](Ledger& self, RowIndex row,
-                                std::int64_t most) { checked_row(self, row).most_mappings = most; })
+                                std::int64_t most) { checked_row(self, row).max_mappings = most; })
       .def("vouch_for",
            [](Ledger& self, RowIndex row) { checked_row(self, row).heartbeat = sys::now(); })
       .def("holds_what_others_need",

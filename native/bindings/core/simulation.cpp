@@ -18,18 +18,17 @@ class Simulation {
   Simulation(Range space, std::size_t page_size, std::size_t frames) : backend_(space, page_size) {
     JobSettings settings;
     settings.page_size = static_cast<std::int64_t>(page_size);
-    settings.budget = kNoLimit;
+    settings.max_budget = kNoLimit;
     require(ledger_.create(settings));
     set_frames(frames);
     // The host cache stands in for the disk. Its addresses are never touched either.
     require(residency_.open(
         {.serves_faults = true, .floor = kFloorFrames, .host_cache = {space.end(), space.size}}));
-    require(residency_.start_foresight(nullptr, false));
+    require(residency_.start_prediction(nullptr, false));
   }
 
   void set_frames(std::size_t frames) {
-    ledger_.totals().unseen_bytes =
-        kNoLimit - static_cast<std::int64_t>(frames * backend_.page_size());
+    ledger_.set_budget(static_cast<std::int64_t>(frames * backend_.page_size()), 0);
   }
   void run(std::span<const Event> events) {
     for (const Event& event : events) {
@@ -37,12 +36,12 @@ class Simulation {
       const Range space = backend_.space();
       if (space.contains(range.start) && range.size <= space.end() - range.start) {
         apply(event.kind(), range);
-        residency_.settle();
+        residency_.do_background_work();
       }
     }
   }
 
-  Journal& journal() { return residency_.foresight().journal(); }
+  Journal& journal() { return residency_.prediction().journal(); }
   const CountingBackend& backend() const { return backend_; }
 
  private:
@@ -57,7 +56,7 @@ class Simulation {
         if (block != blocks_.end()) apply(EventKind::kFree, range);
         blocks_[range.start] = range.size;
         occupancy.occupy(range);
-        residency_.foresight().allocated(range);
+        residency_.prediction().allocated(range);
         break;
       case EventKind::kResize:
         if (block == blocks_.end()) break;
@@ -67,14 +66,14 @@ class Simulation {
         break;
       case EventKind::kFree:
         if (block == blocks_.end()) break;
-        residency_.foresight().freed({range.start, block->second});
+        residency_.prediction().freed({range.start, block->second});
         occupancy.release({range.start, block->second});
         blocks_.erase(block);
         break;
       case EventKind::kRead:
       case EventKind::kWrite:
       case EventKind::kFirstWrite: {
-        Faulter thread{};
+        FaultingThread thread{};
         const Access access = kind == EventKind::kRead ? Access::kRead : Access::kWrite;
         require(residency_.fault(range.start, access, thread, served));
         break;

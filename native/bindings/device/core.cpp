@@ -3,7 +3,7 @@
 
 #include <nanobind/ndarray.h>
 
-#include "backend/host_driver.hpp"
+#include "backend/host/host_driver.hpp"
 #include "bindings/core/journal.hpp"
 
 namespace ebbtide::bindings {

@@ -63,7 +63,7 @@ class Lease {
   std::size_t pinned_bytes = 0;
   nb::object name, tag;
   nb::object memory;            // adopted or borrowed
-  nb::object home;              // Python's Home, if the caller's memory is kept up to date
+  nb::object home;              // Python's Backing, if the caller's memory is kept up to date
   bool reports_unpins = false;  // to the home
   Lease* older;
   Lease* newer = nullptr;

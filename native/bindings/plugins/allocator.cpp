@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/text.hpp"
+#include "platform/text.hpp"
 
 namespace ebbtide::plugins {
 namespace {

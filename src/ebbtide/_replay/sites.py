@@ -1,4 +1,4 @@
-"""The Python lines in a trace, as native/guest/python_lines.hpp writes them."""
+"""The Python lines in a trace, as native/preload/python/lines.hpp writes them."""
 
 from dataclasses import dataclass
 

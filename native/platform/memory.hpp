@@ -1,0 +1,39 @@
+// The verbs of virtual memory. Ranges are whole base pages. Every call is signal-safe, and one that
+// returns a `long` gives a negative errno on failure.
+#pragma once
+
+#include <sys/mman.h>
+#include <sys/types.h>
+
+#include "platform/system.hpp"
+
+namespace ebbtide::sys {
+
+inline constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+// Zeros that cost no memory, and no commit charge, until they are written.
+inline constexpr int kLazyZeros = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+std::size_t page_size();
+std::size_t huge_page_size();
+
+// Returns the mapping's start. A `range.start` of 0 leaves the choice to the kernel.
+long map(Range range, int protection, int flags, int descriptor = -1, off_t offset = 0);
+// Replaces whatever is in the range with lazy zeros, in one step.
+long map_zeros_over(Range range, int protection);
+// Maps inaccessible addresses exactly there, or fails with EEXIST if any of them is in use.
+long reserve_exactly(Range range);
+// Lazy zeros for one of the engine's tables, or null.
+void* map_private(std::size_t bytes);
+long unmap(void* start, std::size_t bytes);
+
+// As mremap(). Returns the new start.
+long remap(Range from, Range to, int flags);
+// Moves the memory itself, without a copy. It replaces what is at `to`, and leaves a hole.
+long move(Range from, Address to);
+long protect(Range range, int protection);
+long advise(Range range, int advice);
+// Faults every page in for writing. Fails before Linux 5.14.
+long populate(Range range);
+long bind_to_node(Range range, int node);
+
+}  // namespace ebbtide::sys

@@ -1,0 +1,144 @@
+#include "prediction/journal.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "platform/memory.hpp"
+
+namespace ebbtide {
+
+struct Journal::Shared {
+  struct Sheet {
+    std::uint64_t first_tick;
+    std::uint32_t ticks, use_count;
+    std::array<std::uint32_t, kMaxTicks> first_uses;
+    std::array<PlannedUse, kMaxUses> uses;
+  };
+
+  alignas(64) std::atomic<std::uint64_t> head;
+  std::atomic<std::uint64_t> begun_at;  // an unfinished event below this has no writer left
+  std::atomic<std::uint64_t> lost;
+  std::atomic<std::uint32_t> taken;
+  std::atomic<bool> wanted;
+  alignas(64) std::atomic<std::uint64_t> tail;
+  std::atomic<std::uint32_t> offered;
+  alignas(64) std::array<Event, kEvents> events;
+  // The engine reads the one that it took, and the planner writes the other.
+  std::array<Sheet, 2> sheets;
+};
+
+std::size_t Journal::file_bytes() { return round_up(sizeof(Shared), kMiB); }
+
+Status Journal::open(const char* path, std::size_t index) {
+  close();
+  const long file = sys::call(SYS_openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC);
+  EBBTIDE_TRY(status_of(file, Failure::kLedger));
+  struct stat found{};
+  long start = -ERANGE;
+  if (sys::call(SYS_fstat, file, &found) == 0 &&
+      static_cast<std::size_t>(found.st_size) >= (index + 1) * file_bytes()) {
+    start = sys::call(SYS_mmap, 0, file_bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file,
+                      index * file_bytes());
+  }
+  sys::call(SYS_close, file);
+  EBBTIDE_TRY(status_of(start, Failure::kMapping));
+  shared_ = reinterpret_cast<Shared*>(start);
+  return {};
+}
+
+Status Journal::open_private() {
+  close();
+  shared_ = static_cast<Shared*>(sys::map_private(file_bytes()));
+  return is_open() ? Status{} : Status{Failure::kMapping, ENOMEM};
+}
+
+void Journal::close() {
+  if (is_open()) sys::unmap(std::exchange(shared_, nullptr), file_bytes());
+}
+
+void Journal::begin() {
+  shared_->begun_at = shared_->head.load();
+  shared_->taken = shared_->offered.load();
+  shared_->wanted = false;
+}
+
+bool Journal::record(EventKind kind, Range range, std::uint32_t site) {
+  std::uint64_t place = shared_->head.load(std::memory_order_relaxed);
+  do {
+    // Signed, since the reader may have passed a `place` that is out of date.
+    const std::uint64_t unread = place - shared_->tail.load(std::memory_order_acquire);
+    if (static_cast<std::int64_t>(unread) >= static_cast<std::int64_t>(kEvents)) {
+      ++shared_->lost;
+      return false;
+    }
+  } while (!shared_->head.compare_exchange_weak(place, place + 1, std::memory_order_relaxed));
+  Event& event = shared_->events[place % kEvents];
+  event.address = range.start;
+  event.size = range.size;
+  event.stamp = static_cast<std::uint64_t>(sys::now() / 1000) << 8 | static_cast<unsigned>(kind);
+  event.site = site;
+  std::atomic_ref(event.sequence).store(place + 1, std::memory_order_release);
+  return true;
+}
+
+std::size_t Journal::unread() const {
+  const std::uint64_t tail = shared_->tail;
+  return shared_->head - tail;
+}
+
+void Journal::want_plans(bool wanted) { shared_->wanted = wanted; }
+
+std::optional<Plan> Journal::take_plan() {
+  const std::uint32_t offered = shared_->offered.load(std::memory_order_acquire);
+  if (offered == shared_->taken.load(std::memory_order_relaxed)) return std::nullopt;
+  const Shared::Sheet& sheet = shared_->sheets[offered % 2];
+  const Plan plan{sheet.first_tick,
+                  std::span(sheet.first_uses).first(std::min<std::size_t>(sheet.ticks, kMaxTicks)),
+                  std::span(sheet.uses).first(std::min<std::size_t>(sheet.use_count, kMaxUses))};
+  shared_->taken.store(offered, std::memory_order_release);
+  return plan;
+}
+
+std::size_t Journal::drain(std::span<Event> into) {
+  const std::uint64_t begun_at = shared_->begun_at;
+  std::uint64_t place = shared_->tail.load(std::memory_order_relaxed);
+  std::size_t count = 0;
+  for (const std::uint64_t head = shared_->head; place < head && count < into.size(); ++place) {
+    Event& event = shared_->events[place % kEvents];
+    if (std::atomic_ref(event.sequence).load(std::memory_order_acquire) ==
+        static_cast<std::uint32_t>(place + 1)) {
+      into[count++] = {event.address, event.size, event.stamp, event.site, 0};
+    } else if (place >= begun_at) {
+      break;
+    }
+  }
+  shared_->tail.store(place, std::memory_order_release);
+  return count;
+}
+
+std::uint64_t Journal::lost_events() const { return shared_->lost; }
+
+bool Journal::wants_plan() const { return shared_->wanted; }
+
+bool Journal::offer(const Plan& plan) {
+  const std::uint32_t offered = shared_->offered.load(std::memory_order_relaxed);
+  if (plan.first_uses.size() > kMaxTicks || plan.uses.size() > kMaxUses ||
+      shared_->taken.load(std::memory_order_acquire) != offered) {
+    return false;
+  }
+  Shared::Sheet& sheet = shared_->sheets[(offered + 1) % 2];
+  sheet.first_tick = plan.first_tick;
+  sheet.ticks = plan.first_uses.size();
+  sheet.use_count = plan.uses.size();
+  std::ranges::copy(plan.first_uses, sheet.first_uses.begin());
+  std::ranges::copy(plan.uses, sheet.uses.begin());
+  shared_->offered.store(offered + 1, std::memory_order_release);
+  return true;
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,64 @@
+// Learning what a program will touch next. Its allocations and touches go out through the journal
+// to the planner, which is Python; plans come back, and the follower keeps the place in them.
+#pragma once
+
+#include <string_view>
+
+#include "prediction/follower.hpp"
+
+namespace ebbtide {
+
+// Signal-safe. Does nothing until its journal is open and start() is called.
+class Prediction {
+ public:
+  [[nodiscard]] bool open(Range space, std::size_t page_size);
+  Journal& journal() { return journal_; }
+  Follower& follower() { return follower_; }
+
+  // With `tracing` all is recorded, and otherwise only what the planner needs.
+  void start(bool tracing);
+  // In the child of a fork, which must not write to its parent's journal.
+  void forget();
+  bool is_started() const { return level_.load(std::memory_order_acquire) != Level::kNothing; }
+  bool is_tracing() const { return level_.load(std::memory_order_acquire) == Level::kEverything; }
+
+  // Under the pool lock.
+  void allocated(Range block, std::uint32_t site = 0) {
+    if (is_recorded(block)) record_allocation(block, site);
+  }
+  void freed(Range block) {
+    if (is_recorded(block)) journal_.record(EventKind::kFree, block);
+  }
+
+  // For traces alone, from any thread.
+  void trace(EventKind kind, Range range) {
+    if (is_tracing()) journal_.record(kind, range);
+  }
+  void trace_site(std::uint32_t site, std::string_view text);
+
+  // Under the residency lock. Returns whether a trusted plan foresaw it; see Follower::touched.
+  bool touched(EventKind kind, Address address, bool matters);
+  void want_plans(bool wanted) {
+    if (is_started()) journal_.want_plans(wanted);
+  }
+
+  // Smaller blocks come and go too irregularly to keep time by.
+  static constexpr std::size_t smallest_ticking(std::size_t page_size) { return page_size / 8; }
+
+ private:
+  enum class Level : std::uint8_t { kNothing, kTicks, kEverything };
+
+  bool is_recorded(Range block) const {
+    return is_started() && (block.size >= smallest_ticking_ || is_tracing());
+  }
+  void record_allocation(Range block, std::uint32_t site);
+
+  Journal journal_;
+  Follower follower_;
+  Range space_;
+  std::size_t smallest_ticking_ = 0;
+  std::atomic<Level> level_{Level::kNothing};
+  bool planner_has_count_ = false;
+};
+
+}  // namespace ebbtide

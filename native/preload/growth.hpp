@@ -1,0 +1,50 @@
+// Calls that add memory which cannot be paged. Each waits until the budget has room for it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/units.hpp"
+#include "preload/finally.hpp"
+
+namespace ebbtide::preload {
+
+// The headroom takes care of less.
+inline constexpr std::size_t kNotableGrowth = 1 * kMiB;
+
+// What one call may add to the job's memory before it returns.
+struct Growth {
+  std::int64_t bytes = 0;
+  int memory_file = -1;  // a file in tmpfs that the call fills
+  std::int64_t file_bytes_before = 0;
+};
+
+// `offset` is negative for the file's own position.
+Growth growth_of_write(int descriptor, off_t offset, std::size_t size);
+// Of a read from the descriptor into memory that is not managed.
+Growth growth_of_read(int descriptor, off_t offset, Range buffer);
+// How much of `size` a copy from the descriptor can deliver in one call.
+std::size_t deliverable(int source, off_t offset, std::size_t size);
+
+void claim_room(Growth& growth);
+void release_room(const Growth& growth);
+
+// Makes the call with room kept for it. Signal-safe.
+template <class Call>
+auto with_room(Growth growth, const Call& call) {
+  if (growth.bytes == 0) [[likely]] {
+    return call();
+  }
+  claim_room(growth);
+  const Finally release([&] { release_room(growth); });
+  return call();
+}
+
+// Before a mapping that is not managed. Makes room for one that is likely to be filled soon, and
+// returns what the call itself will fill.
+Growth prepare_for_mapping(std::size_t size, int protection, int flags, int descriptor,
+                           off_t offset);
+
+}  // namespace ebbtide::preload

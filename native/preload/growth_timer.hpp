@@ -1,0 +1,27 @@
+// A thread can fill memory that it mapped long ago without making any call, and faster than a disk
+// takes frames away. So each thread has a timer on its own processor time. When that fires, a
+// thread that has touched new memory measures the process, and waits until there is room.
+//
+// The timer's signal is SIGSEGV, which the program cannot block. It is used only where the launcher
+// has seen that such timers fire between system calls, so that none is interrupted.
+#pragma once
+
+#include <csignal>
+
+namespace ebbtide::preload {
+
+// For the calling thread, which libc made, in a process that may not have joined. Signal-safe.
+void start_growth_timer();
+// At the thread's end, and for good.
+void stop_growth_timer();
+// Around a fork, which holds the residency lock while it waits for libc's allocator. A thread that
+// the timer interrupts there must not wait for that lock in turn.
+void suspend_growth_timers();
+void resume_growth_timers();
+// In the child of a fork, which inherits no timer.
+void restart_growth_timer();
+
+// For the SIGSEGV handler. False if the signal is not from one of these timers.
+bool serve_growth_timer(const siginfo_t& signal);
+
+}  // namespace ebbtide::preload
