@@ -1,15 +1,16 @@
 // What the residency engine needs from a kind of memory.
 //
-// A backend owns a reserved address range, cut into pages, and *frames*: page-sized pieces of
+// A backend owns a reserved address range, cut into pages, and *frames*: page-sized units of
 // physical memory. A frame is either attached behind one page or *parked*, out of the program's
 // reach. Contents move only while a frame is parked, so nobody ever sees half a page.
 //
 // Calls in the first group are made under the residency lock. Transfers are made outside it, from
-// any thread, and return when done; the engine's movers make them asynchronous.
+// any thread, and return when done; the engine's I/O threads make them asynchronous.
 // A call that fails leaves the frame where and as it was.
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "base/status.hpp"
 #include "base/units.hpp"
@@ -19,19 +20,28 @@ namespace ebbtide {
 using Frame = std::uint32_t;
 enum class Access : std::uint8_t { kRead, kWrite, kNone };
 
-// Memory that can be mapped in *pieces*, smaller than a page. Any thread may call, without a lock.
-class FineBackend {
+// Memory that can be mapped in *subpages*, smaller than a page. Any thread may call, without a
+// lock.
+class SubpageBackend {
  public:
-  // A piece out of the program's reach, to be filled and then attached or destroyed.
-  virtual Status create_piece(std::size_t size, std::byte*& staged) = 0;
-  virtual void destroy_piece(std::byte* staged, std::size_t size) = 0;
-  virtual Status attach_piece(std::byte* staged, Range place, Access access) = 0;
-  // With kNone, the range may also cover holes.
-  virtual Status protect_piece(Range place, Access access) = 0;
-  virtual Status vacate_piece(Range place) = 0;
+  class Source {
+   public:
+    virtual Status read_into(std::span<std::byte> bytes) const = 0;
+
+   protected:
+    ~Source() = default;
+  };
+
+  // Fills a new subpage out of the program's reach, and then maps it in one step.
+  virtual Status install(Range subpage, const Source& source, Access access) = 0;
+  // With kNone, the range may cover several subpages and the holes between them.
+  virtual Status protect(Range subpage, Access access) = 0;
+  virtual Status remove(Range subpage) = 0;
+  // The kernel's own memory for each subpage.
+  virtual std::size_t overhead_bytes() const = 0;
 
  protected:
-  ~FineBackend() = default;
+  ~SubpageBackend() = default;
 };
 
 class Backend {
@@ -45,9 +55,9 @@ class Backend {
   virtual Range space() const = 0;
   virtual std::size_t page_size() const = 0;
 
-  // A parked frame. Its memory may be found only by prepare().
+  // Makes a parked frame. Its physical memory may be allocated as late as prepare().
   virtual Status create_frame(Frame& frame) = 0;
-  // The frame is parked, or its page has been overwritten by attach() or vacate().
+  // The frame must be parked, or its page must have been overwritten by attach() or vacate().
   virtual void destroy_frame(Frame frame) = 0;
   // Replaces in one step whatever is behind the page.
   virtual Status attach(Frame frame, Address page, Access access) = 0;
@@ -71,13 +81,13 @@ class Backend {
   // Writes zeros over attached, writable memory.
   virtual Status clear(Range range) = 0;
 
-  // Mappings held in reserve, since evicting a page takes some for a moment even as it frees
-  // others.
+  // Evicting a page needs a few more mappings for a moment. So some are held in reserve, and
+  // released when the kernel has no others left.
   virtual void hold_spare_mappings() {}
   virtual void release_spare_mappings() {}
 
   // Null if pages cannot be split.
-  virtual FineBackend* fine() { return nullptr; }
+  virtual SubpageBackend* subpages() { return nullptr; }
 };
 
 }  // namespace ebbtide

@@ -15,18 +15,18 @@ Status Account::open() {
   return {};
 }
 
-std::int64_t Account::room() const {
+std::int64_t Account::job_frames_left() const {
   const std::int64_t bytes = frame_budget(ledger_) - ledger_.resident_bytes();
   return (bytes < 0 ? bytes - page_size() + 1 : bytes) / page_size();
 }
 
-std::int64_t Account::leeway() const {
-  const std::int64_t left = room();
+std::int64_t Account::own_frames_left(sys::Nanoseconds now) const {
+  const std::int64_t left = job_frames_left();
   const std::int64_t to_fixed = (row().fixed_bytes - row().frame_bytes) / page_size();
   const bool alone = ledger_.rows().size() == 1 && ledger_.shared_bytes() == 0;
   if (alone) return std::max(left, std::min(to_fixed, std::int64_t{0}));
-  if (left >= 0 && !others_are_hungry()) return left;
-  const std::int64_t level = fair_level(ledger_, sys::now());
+  if (left >= 0 && !others_want_frames(now)) return left;
+  const std::int64_t level = fair_level(ledger_, now);
   const std::int64_t to_level = std::max(level / page_size() - frames(), to_fixed);
   return std::min(to_level, std::max(left, std::int64_t{0}));
 }
@@ -38,54 +38,53 @@ std::int64_t Account::even_part() const {
   return (frame_budget(ledger_) - ledger_.shared_bytes()) / page_size() / (others + 1);
 }
 
-std::int64_t Account::shared_surplus() const {
+std::int64_t Account::shared_surplus(sys::Nanoseconds now) const {
   const JobTotals& totals = ledger_.totals();
   if (totals.shares.claimed == 0) return 0;
-  return totals.shares.claimed - totals.shares_leaving -
-         fair_level(ledger_, sys::now()) / page_size();
+  return totals.shares.claimed - totals.shares_leaving - fair_level(ledger_, now) / page_size();
 }
 
-bool Account::others_are_hungry() const {
-  const sys::Nanoseconds now = sys::now();
-  return std::ranges::any_of(
-      ledger_.rows(), [&](const Row& other) { return &other != &row() && is_hungry(other, now); });
+bool Account::others_want_frames(sys::Nanoseconds now) const {
+  return std::ranges::any_of(ledger_.rows(), [&](const Row& other) {
+    return &other != &row() && wants_frames(other, now);
+  });
 }
 
-bool Account::others_will_shrink() const {
-  const sys::Nanoseconds now = sys::now();
+bool Account::others_need_spare_frames(sys::Nanoseconds now) const {
+  return job_frames_left() <= 0 && others_want_frames(now) && !wants_frames(row(), now);
+}
+
+bool Account::others_will_shrink(sys::Nanoseconds now) const {
   const std::int64_t level = fair_level(ledger_, now);
-  bool all_awake = true;
+  bool all_respond = true;
   for (const Row& other : ledger_.rows()) {
     if (&other == &row() || other.heartbeat == 0) continue;
-    const bool awake = can_shrink(ledger_, other, now);
-    if (awake && other.frame_bytes > std::max(level, other.fixed_bytes.load())) return true;
-    all_awake = all_awake && awake;
+    const bool responds = can_shrink(ledger_, other, now);
+    if (responds && other.frame_bytes > std::max(level, other.fixed_bytes.load())) return true;
+    all_respond = all_respond && responds;
   }
-  return all_awake && ledger_.shared_bytes() > level;
+  return all_respond && ledger_.shared_bytes() > level;
 }
 
-// Raises the row first and checks after, so that two processes cannot both take the last frame.
-bool Account::try_take() {
-  if (leeway() <= 0) return false;
-  row().frame_bytes += page_size();
-  if (room() < 0) {
-    give_back();
+// This charges first and checks afterwards, so that two processes cannot both take the last frame.
+bool Account::try_charge(sys::Nanoseconds now) {
+  if (own_frames_left(now) <= 0) return false;
+  charge();
+  if (job_frames_left() < 0) {
+    refund();
     return false;
   }
-  raise_to(ledger_.totals().peak_counted_bytes, ledger_.counted_bytes());
+  ledger_.record_peak();
   return true;
 }
 
-void Account::take() { row().frame_bytes += page_size(); }
-
-void Account::hunger() {
+void Account::request_frames(sys::Nanoseconds now) {
   constexpr std::int64_t kStep = 8;
-  constexpr sys::Nanoseconds kBetweenRings = kLongestRound / 20;
-  const sys::Nanoseconds now = sys::now();
+  constexpr sys::Nanoseconds kBetweenWakeups = kLongestRound / 20;
   row().wanted_bytes = row().frame_bytes + kStep * page_size();
   row().wanted_until = now + response_time(ledger_.totals());
-  if (ledger_.rows().size() > 1 && now - last_rung_ > kBetweenRings) {
-    last_rung_ = now;
+  if (ledger_.rows().size() > 1 && now - woke_others_at_ > kBetweenWakeups) {
+    woke_others_at_ = now;
     ledger_.wake_all();
   }
 }

@@ -1,11 +1,12 @@
-// One process's row in the ledger, and its dealings with the others over the budget.
+// One process's row in the ledger, and its dealings with the other processes over the budget.
 #pragma once
 
 #include "ledger/ledger.hpp"
 
 namespace ebbtide {
 
-// Signal-safe, and used under the residency lock. Amounts are in frames unless named bytes.
+// Signal-safe, and used under the residency lock. Amounts are in frames unless they are named
+// bytes.
 class Account {
  public:
   explicit Account(Ledger& ledger) : ledger_(ledger) {}
@@ -14,33 +15,36 @@ class Account {
   Ledger& ledger() const { return ledger_; }
   RowIndex index() const { return index_; }
   Row& row() const { return ledger_.row(index_); }
-  // False once the row was cleared for dead, which happens if the program closed our descriptor.
+  // False if the others have taken this process for dead, and cleared its row. That happens if the
+  // program closes our descriptor.
   bool is_valid() const { return row().generation == generation_; }
 
   std::int64_t frames() const { return row().frame_bytes / page_size(); }
-  // Frames that the budget has left for the whole job; negative if it is overdrawn.
-  std::int64_t room() const;
-  // How many more frames this process may have; negative if it should give some up.
-  std::int64_t leeway() const;
-  // This process's even part of the pool, among those that hold frames.
+  // What the budget has left for the whole job. It is negative if the budget is overdrawn.
+  std::int64_t job_frames_left() const;
+  // How many more frames this process may have. It is negative if it should give some up.
+  std::int64_t own_frames_left(sys::Nanoseconds now) const;
+  // The frame budget divided evenly among the processes that hold frames.
   std::int64_t even_part() const;
-  // Shared frames that should go, beyond those that already are leaving.
-  std::int64_t shared_surplus() const;
-  bool others_are_hungry() const;
-  // Whether waiting would bring room: another process is over its part, and awake.
-  bool others_will_shrink() const;
+  // How many fork-shared frames should be evicted, beyond those that already are leaving.
+  std::int64_t shared_surplus(sys::Nanoseconds now) const;
+  // Whether the budget is used up, and another process wants frames while this one does not.
+  bool others_need_spare_frames(sys::Nanoseconds now) const;
+  // Whether waiting would bring room, because a process that responds is over its part.
+  bool others_will_shrink(sys::Nanoseconds now) const;
 
-  [[nodiscard]] bool try_take();
-  void take();
-  void give_back() { row().frame_bytes -= page_size(); }
+  // Each of these is for one frame.
+  [[nodiscard]] bool try_charge(sys::Nanoseconds now);
+  void charge() { row().frame_bytes += page_size(); }
+  void refund() { row().frame_bytes -= page_size(); }
   void set_fixed(std::size_t frames) {
     row().fixed_bytes.store(static_cast<std::int64_t>(frames) * page_size(),
                             std::memory_order_relaxed);
   }
   // Tells the others, for a short while, that this process could use more.
-  void hunger();
+  void request_frames(sys::Nanoseconds now);
 
-  // A fork: the parent takes the child's row beforehand, so that nothing is freed under the child.
+  // The parent takes the child's row before a fork, so that nothing the child needs is released.
   Status take_child_row();
   // `copy_bytes` is what the child is expected to copy before the launcher can measure it.
   void open_child_row(std::int64_t copy_bytes);
@@ -49,11 +53,12 @@ class Account {
 
  private:
   std::int64_t page_size() const { return ledger_.settings().page_size; }
+  bool others_want_frames(sys::Nanoseconds now) const;
 
   Ledger& ledger_;
   RowIndex index_ = 0;
   std::int64_t generation_ = 0;
-  sys::Nanoseconds last_rung_ = 0;
+  sys::Nanoseconds woke_others_at_ = 0;
   Descriptor child_lock_;
   RowIndex child_index_ = 0;
 };

@@ -7,17 +7,19 @@
 namespace ebbtide {
 namespace {
 
+// See Row::forked_bytes.
 std::int64_t guessed_copies(const Row& row) {
   const std::int64_t faulted = row.faulted_bytes - row.surveyed_faulted_bytes;
   return std::min(std::max(faulted, std::int64_t{0}), row.forked_bytes.load());
 }
 
+// What all processes would hold if each were capped at `level`.
 std::int64_t total_at(const Ledger& ledger, std::int64_t level, sys::Nanoseconds now) {
   std::int64_t total = std::min(ledger.shared_bytes(), level);
   for (const Row& row : ledger.rows()) {
     const std::int64_t held = row.frame_bytes;
     const std::int64_t demand =
-        is_hungry(row, now) ? std::max(held, row.wanted_bytes.load()) : held;
+        wants_frames(row, now) ? std::max(held, row.wanted_bytes.load()) : held;
     const std::int64_t kept =
         std::max(row.fixed_bytes.load(), can_shrink(ledger, row, now) ? 0 : held);
     total += std::min(demand, std::max(level, kept));
@@ -27,7 +29,7 @@ std::int64_t total_at(const Ledger& ledger, std::int64_t level, sys::Nanoseconds
 
 }  // namespace
 
-bool is_hungry(const Row& row, sys::Nanoseconds now) { return row.wanted_until > now; }
+bool wants_frames(const Row& row, sys::Nanoseconds now) { return row.wanted_until > now; }
 
 bool can_shrink(const Ledger& ledger, const Row& row, sys::Nanoseconds now) {
   return row.heartbeat != 0 && now - row.heartbeat < patience(ledger.totals());
@@ -35,12 +37,12 @@ bool can_shrink(const Ledger& ledger, const Row& row, sys::Nanoseconds now) {
 
 std::int64_t frame_budget(const Ledger& ledger) {
   const JobTotals& totals = ledger.totals();
-  std::int64_t pool = totals.budget - totals.headroom - totals.unseen_bytes -
-                      (totals.shared_memory_added - totals.shared_memory_surveyed);
+  std::int64_t available = totals.budget - totals.headroom - totals.unseen_bytes -
+                           (totals.shared_memory_added - totals.shared_memory_surveyed);
   for (const Row& row : ledger.rows()) {
-    pool -= row.other_bytes + row.expected_bytes + row.claimed_bytes + guessed_copies(row);
+    available -= row.other_bytes + row.expected_bytes + row.claimed_bytes + guessed_copies(row);
   }
-  return pool;
+  return available;
 }
 
 bool holds_what_others_need(const Ledger& ledger, const Row& row, sys::Nanoseconds now) {
@@ -51,14 +53,14 @@ bool holds_what_others_need(const Ledger& ledger, const Row& row, sys::Nanosecon
 }
 
 std::int64_t fair_level(const Ledger& ledger, sys::Nanoseconds now) {
-  const std::int64_t pool = frame_budget(ledger);
-  if (total_at(ledger, kNoLevel, now) <= pool) return kNoLevel;
+  const std::int64_t available = frame_budget(ledger);
+  if (total_at(ledger, kNoLevel, now) <= available) return kNoLevel;
   const std::int64_t page = ledger.settings().page_size;
   std::int64_t fits = 0;
-  std::int64_t too_high = pool / page + 1;
+  std::int64_t too_high = available / page + 1;
   while (too_high - fits > 1) {
     const std::int64_t middle = (fits + too_high) / 2;
-    (total_at(ledger, middle * page, now) <= pool ? fits : too_high) = middle;
+    (total_at(ledger, middle * page, now) <= available ? fits : too_high) = middle;
   }
   return fits * page;
 }

@@ -78,10 +78,10 @@ struct JobTotals {
   Tally rows_ever;
   IdUsage slots;
   IdUsage shares;
-  Tally slots_allocated;   // the file's length
+  Tally slots_allocated;   // the spill file's length
   Tally slowest_transfer;  // in nanoseconds, of late
   Tally shares_leaving;
-  Tally share_changes;
+  Tally share_changes;  // tells holders when to look at their shares again
   IdUsage promised_pages;
   Tally full_disk_requests;  // each asks every process to keep no page both in memory and on disk
   Tally torn_updates;        // how often a process has died in the middle of an update
@@ -90,7 +90,7 @@ struct JobTotals {
   std::atomic<bool> stopping;  // a process is saying why the job must stop
   std::atomic<bool> stopped;
   std::array<char, 768> stop_line;  // for the launcher to print, once `stopped`
-  std::atomic<bool> preloaded;      // some process has loaded the guest, even if none has joined
+  std::atomic<bool> preloaded;      // some process has loaded the preload, even if none has joined
 
   Tally processes;
   Tally faults;
@@ -106,29 +106,29 @@ struct JobTotals {
 // lives; whoever gets that lock may clear the row.
 struct alignas(64) Row {
   std::atomic<bool> taken;
-  Tally generation;
+  Tally generation;      // counts how often the row has been cleared
   Tally frame_bytes;     // private frames
   Tally fixed_bytes;     // what it cannot give up: its pins and its floor
   Tally other_bytes;     // what cannot be paged, less what came with a fork
   Tally expected_bytes;  // shared memory that is likely to be filled soon
   Tally claimed_bytes;   // room that threads wait for, or are filling in a call under way
-  Tally live_bytes;
-  Tally promised_bytes;  // for its blocks since its last fork, lazy ones aside, and some to spare
-  Tally wanted_bytes;
+  Tally live_bytes;      // of its blocks
+  Tally promised_bytes;  // for the blocks since its last fork that are not lazy, and some to spare
+  Tally wanted_bytes;    // the frames that it could use, until `wanted_until`
   Tally wanted_until;
-  Tally heartbeat;  // its budget monitor's last round; without one it cannot be asked to shrink
+  Tally heartbeat;  // when its budget monitor last ran; 0 if it has none, and so cannot shrink
   Tally monitor_thread;
   Tally mappings;      // the most that its engine may be taking
   Tally max_mappings;  // a new limit on those, from the launcher; else 0
-  // Copy-on-write shows in no cheap figure. Until the launcher's next survey, each page fault is
-  // taken for a copy of one of the base pages that a fork has shared.
+  // No cheap figure shows the kernel's copy-on-write of unpageable memory. So until the launcher's
+  // next survey, each page fault counts as the copy of one base page, up to `forked_bytes` in all.
   Tally forked_bytes;
   Tally faulted_bytes;
   Tally surveying_faulted_bytes;
   Tally surveyed_faulted_bytes;
 
   Tally asked_bytes;       // a further promise that is being decided
-  Tally full_disk_answer;  // the last request that it has met
+  Tally full_disk_answer;  // the last of `full_disk_requests` that it has answered
   // These differ while its ids are being changed, and are never reset.
   Tally updates_begun;
   Tally updates_ended;

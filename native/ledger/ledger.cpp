@@ -1,28 +1,17 @@
 #include "ledger/ledger.hpp"
 
 #include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include "platform/memory.hpp"
-#include "platform/text.hpp"
 
 namespace ebbtide {
 namespace {
 
-// Launcher and guest come from one build; the sizes catch most mixtures of two.
+// The launcher and the preload must come from one build. The sizes catch most mismatches.
 constexpr std::uint64_t kMagic =
     0xEBB7'1DE0'0000'0000 | sizeof(JobSettings) << 21 | sizeof(JobTotals) << 10 | sizeof(Row);
 
-Status reached(long result) { return status_of(result, Failure::kLedger); }
-
-// A lock of the open description, not of the process: a parent can take it for a child to come.
-// It goes with the last descriptor, at death or exec, and so after the memory that it stood for.
-bool set_lock(Descriptor& file, RowIndex index, short type) {
-  const flock lock{.l_type = type, .l_whence = SEEK_SET, .l_start = index, .l_len = 1, .l_pid = 0};
-  return file.call(SYS_fcntl, F_OFD_SETLK, &lock) == 0;
-}
+Status ledger_status(long result) { return status_of(result, Failure::kLedger); }
 
 // As many as disk and memory can hold. A ledger without shares is a device's, and admits nothing.
 std::uint32_t max_promised_pages(const JobSettings& settings) {
@@ -55,15 +44,9 @@ std::size_t Ledger::bytes_for(const JobSettings& settings) {
 }
 
 Status Ledger::create(const JobSettings& settings) {
-  const long created = sys::call(SYS_memfd_create, "ebbtide-ledger", MFD_CLOEXEC);
-  EBBTIDE_TRY(reached(created));
-  Text path;
-  path << "/proc/self/fd/" << static_cast<std::uint64_t>(created);
   Descriptor source;
-  const long opened = source.open(path.c_str(), O_RDWR);
-  sys::call(SYS_close, created);
-  EBBTIDE_TRY(reached(opened));
-  EBBTIDE_TRY(reached(source.call(SYS_ftruncate, bytes_for(settings))));
+  EBBTIDE_TRY(ledger_status(source.create("ebbtide-ledger")));
+  EBBTIDE_TRY(ledger_status(source.truncate(static_cast<std::int64_t>(bytes_for(settings)))));
   EBBTIDE_TRY(map(source, bytes_for(settings)));
   header_->settings = settings;
   header_->magic = kMagic;
@@ -75,12 +58,12 @@ Status Ledger::create(const JobSettings& settings) {
 
 Status Ledger::open(const char* path, std::uint64_t inode) {
   struct stat found{};
-  EBBTIDE_TRY(reached(sys::call(SYS_newfstatat, AT_FDCWD, path, &found, 0)));
+  EBBTIDE_TRY(ledger_status(Descriptor::stat(path, found)));
   if (found.st_ino != inode || static_cast<std::size_t>(found.st_size) < sizeof(Header)) {
     return {Failure::kLedger, ESTALE};
   }
   Descriptor source;
-  EBBTIDE_TRY(reached(source.open(path, O_RDWR)));
+  EBBTIDE_TRY(ledger_status(source.open(path, O_RDWR)));
   EBBTIDE_TRY(map(source, found.st_size));
   if (header_->magic != kMagic || bytes_for(settings()) != bytes_) {
     return {Failure::kLedger, EPROTO};
@@ -91,22 +74,20 @@ Status Ledger::open(const char* path, std::uint64_t inode) {
 
 void Ledger::greet(const char* path, std::uint64_t inode) {
   struct stat found{};
-  if (sys::call(SYS_newfstatat, AT_FDCWD, path, &found, 0) < 0 || found.st_ino != inode) return;
-  const long file = sys::call(SYS_openat, AT_FDCWD, path, O_WRONLY | O_CLOEXEC);
-  if (file < 0) return;
+  if (Descriptor::stat(path, found) < 0 || found.st_ino != inode) return;
+  Descriptor file;
   const bool yes = true;
-  sys::call(SYS_pwrite64, file, &yes, 1, offsetof(Header, totals.preloaded));
-  sys::call(SYS_close, file);
+  if (file.open(path, O_WRONLY) == 0) file.write_at(&yes, 1, offsetof(Header, totals.preloaded));
 }
 
-// A mapping keeps its description open, in forks too, so the row's lock needs another.
+// A mapping keeps its open file description alive, in forked children too. So the row's lock needs
+// another description.
 Status Ledger::map(Descriptor& source, std::size_t bytes) {
-  const long start =
-      sys::call(SYS_mmap, 0, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, source.number(), 0);
-  EBBTIDE_TRY(reached(start));
+  const long start = source.map(bytes);
+  EBBTIDE_TRY(ledger_status(start));
   header_ = reinterpret_cast<Header*>(start);
   bytes_ = bytes;
-  return reached(file_.reopen(source, O_RDWR));
+  return ledger_status(file_.reopen(source, O_RDWR));
 }
 
 void Ledger::lay_out() {
@@ -128,7 +109,7 @@ void Ledger::set_budget(std::int64_t budget, std::int64_t headroom) {
 
 Status Ledger::take_row(Descriptor& lock, RowIndex& index) {
   for (index = 0; index < settings().rows; ++index) {
-    if (!set_lock(lock, index, F_WRLCK)) continue;
+    if (!lock.try_lock_byte(index)) continue;
     clear_row(index);
     raise_to(totals().rows_ever, index + std::int64_t{1});
     rows_[index].taken = true;
@@ -139,15 +120,15 @@ Status Ledger::take_row(Descriptor& lock, RowIndex& index) {
 
 void Ledger::reap(std::optional<RowIndex> own) {
   for (RowIndex index = 0; index < rows().size(); ++index) {
-    if (index == own || !rows_[index].taken || !set_lock(file_, index, F_WRLCK)) continue;
+    if (index == own || !rows_[index].taken || !file_.try_lock_byte(index)) continue;
     clear_row(index);
-    set_lock(file_, index, F_UNLCK);
+    file_.unlock_byte(index);
     wake_all();
   }
   const RowIndex repair_lock = settings().rows;  // the byte after the rows' own
-  if (totals().repaired_updates != totals().torn_updates && set_lock(file_, repair_lock, F_WRLCK)) {
+  if (totals().repaired_updates != totals().torn_updates && file_.try_lock_byte(repair_lock)) {
     repair();
-    set_lock(file_, repair_lock, F_UNLCK);
+    file_.unlock_byte(repair_lock);
   }
 }
 
@@ -194,6 +175,8 @@ std::int64_t Ledger::live_bytes() const {
   for (const Row& row : rows()) total += row.live_bytes.load(std::memory_order_relaxed);
   return total;
 }
+
+void Ledger::record_peak() { raise_to(totals().peak_counted_bytes, counted_bytes()); }
 
 void Ledger::wake_all() {
   ++totals().wake_word;

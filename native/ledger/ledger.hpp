@@ -23,7 +23,7 @@ class Ledger {
   Status create(const JobSettings& settings);
   // `inode` guards against a path in /proc whose process has gone and been replaced.
   Status open(const char* path, std::uint64_t inode);
-  // Sets `preloaded`, at a fraction of the cost of open().
+  // Sets `preloaded` without mapping the ledger, which small programs never need.
   static void greet(const char* path, std::uint64_t inode);
 
   const JobSettings& settings() const { return header_->settings; }
@@ -38,7 +38,7 @@ class Ledger {
   // `budget` is at most `max_budget`. Every process wakes up, and gives up any frames beyond it.
   void set_budget(std::int64_t budget, std::int64_t headroom);
 
-  // Takes a row, which lives as long as the description behind `lock`.
+  // The row stays taken for as long as the open file description behind `lock` exists.
   Status take_row(Descriptor& lock, RowIndex& index);
   // Clears the rows of dead processes, and repairs what they left half done. `own` is the row that
   // file() has locked, if any.
@@ -49,9 +49,12 @@ class Ledger {
   std::int64_t shared_bytes() const { return totals().shares.claimed * settings().page_size; }
   std::int64_t resident_bytes() const;
   std::int64_t live_bytes() const;
+  void record_peak();  // of counted_bytes()
+  // Makes every process's budget monitor look at the ledger now.
   void wake_all();
 
-  // Bracket the launcher's measurement of the whole job, which replaces the rows' guesses.
+  // The launcher calls these around its measurement of the whole job, which replaces the guesses
+  // in the rows.
   void begin_survey();
   void end_survey(std::int64_t unseen_bytes);
 

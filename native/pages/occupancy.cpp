@@ -14,7 +14,7 @@ bool Occupancy::open(Range space, std::size_t page_size) {
   base_ = space.start;
   shift_ = std::countr_zero(page_size);
   const std::size_t pages = space.size >> shift_;
-  return uses_.grow(pages) && died_.grow(pages / 64 + 1);
+  return uses_.grow(pages) && freed_.grow(pages / 64 + 1);
 }
 
 void Occupancy::occupy(Range block) {
@@ -37,7 +37,7 @@ void Occupancy::occupy(Range block) {
 void Occupancy::release(Range block) {
   const std::size_t end = block.end() - base_;
   const bool is_long = (block.size >> shift_) >= kLongBlockPages;
-  std::uint64_t deaths = 0;
+  std::uint64_t frees = 0;
   for (std::size_t at = block.start - base_; at < end;) {
     const std::size_t page = at >> shift_;
     const std::size_t next = std::min((page + 1) << shift_, end);
@@ -45,18 +45,18 @@ void Occupancy::release(Range block) {
     use.live_bytes -= next - at;
     if (use.is_free() || (is_long && next == end)) use.ends_block = 0;
     if (use.is_free()) {
-      ++use.life;
-      deaths |= std::uint64_t{1} << (page % 64);
+      ++use.generation;
+      frees |= std::uint64_t{1} << (page % 64);
     }
     uses_[page].store(use, std::memory_order_release);
     at = next;
-    if (deaths != 0 && (at == end || page % 64 == 63)) announce(page, std::exchange(deaths, 0));
+    if (frees != 0 && (at == end || page % 64 == 63)) report_frees(page, std::exchange(frees, 0));
   }
 }
 
-void Occupancy::announce(PageIndex any_in_word, std::uint64_t deaths) {
-  died_[any_in_word / 64].fetch_or(deaths);
-  if (!any_died_.load()) any_died_.store(true);
+void Occupancy::report_frees(PageIndex any_in_word, std::uint64_t frees) {
+  freed_[any_in_word / 64].fetch_or(frees);
+  if (!any_freed_.load()) any_freed_.store(true);
 }
 
 }  // namespace ebbtide

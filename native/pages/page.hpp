@@ -1,4 +1,4 @@
-// What the engine knows of one page of the address space.
+// What the engine knows about one page of the address space.
 #pragma once
 
 #include <atomic>
@@ -13,87 +13,119 @@ namespace ebbtide {
 // Where a page's contents are when it has no frame.
 struct Backing {
   enum class Kind : std::uint8_t {
-    kNone,    // nowhere: any frame will do
-    kZeros,   // nowhere: they are all zero
-    kDisk,    // `place` is a slot
-    kCache,   // `place` is an entry of the host cache
-    kCaller,  // `place` is the caller's memory, `bytes` long
-    kFile,    // `place` is the page itself, where the kernel has mapped `bytes` of a file
+    kNone,    // the contents do not matter, so any frame will do
+    kZeros,   // the contents are all zero
+    kDisk,    // `place` is a slot of the spill file
+    kCache,   // `place` is the address of an entry of the host cache
+    kCaller,  // `place` is the address of `bytes` of the caller's own memory
+    kFile,    // `place` is the page's own address, where the kernel has mapped `bytes` of a file
   };
 
   Kind kind;
-  std::uint32_t life;  // the page's life in which this was true
+  std::uint32_t generation;  // if the page's generation has changed since, the copy is freed data
   std::uint32_t checksum;
   std::uint32_t bytes;
   std::uint64_t place;
 
-  // Somebody else's memory outlasts the page's lives, and its writes.
+  // Memory that the engine does not own stays valid when the page is freed or written.
   bool is_borrowed() const { return kind == Kind::kCaller || kind == Kind::kFile; }
   bool needs_transfer() const {
     return kind == Kind::kDisk || kind == Kind::kCache || kind == Kind::kCaller;
   }
 };
 
+// CONTRIBUTING.md has a diagram of the transitions.
 enum class State : std::uint8_t {
-  kAbsent,    // no frame; a touch faults
-  kLent,      // no frame; the kernel shows zeros or a file, read-only
-  kAttached,  // its frame is behind it
-  kHidden,    // its frame is behind it, yet a touch faults
-  kParked,    // its frame holds its contents elsewhere; a touch faults, and costs no transfer
-  kSplit,     // no frame; its home is a slot, and some of its pieces are in memory
-  kForeign,   // handed to the kernel until it dies
+  kAbsent,    // It has no frame, and a touch faults.
+  kLent,      // It has no frame, and the kernel shows zeros or a file there, read-only.
+  kAttached,  // Its frame is mapped at its address.
+  kHidden,    // Its frame is mapped there with no access, so that the next touch is seen.
+  kParked,    // Its frame is mapped elsewhere. A touch faults, but needs no transfer.
+  kSplit,     // It has no frame. Its contents are in a slot, and some subpages are in memory.
+  kForeign,   // The kernel looks after it until it is freed.
 };
 
 // Each page is in at most one queue, oldest first.
 enum class Queue : std::uint8_t {
   kNone,
-  // With a frame of this process's own:
-  kOpen,       // the program may be touching it unseen
-  kHot,        // expected back soon
-  kProbation,  // touched after so long that it is expected to stay away as long again
-  kChosen,     // furthest from its next use in the plan
-  kFetched,    // read ahead, and not touched yet
-  kReady,      // evicted and clean: the frame is there for the taking
-  kDead,
-  kLeaving,  // to be evicted at once
+  // These pages have a frame of this process's own.
+  kOpen,       // The program can touch it without a fault.
+  kHot,        // It is expected to be touched again soon.
+  kProbation,  // It went long without a touch, and is expected to do so again.
+  kChosen,     // The plan puts its next use furthest away.
+  kFetched,    // It was read ahead, and has not been touched yet.
+  kReady,      // It is evicted and clean, so its frame can be taken at once.
+  kFree,       // It holds no live block.
+  kLeaving,    // The caller has asked for its eviction.
   kPinned,
-  // With a frame shared since a fork:
-  kFrozen,
-  // With no frame:
-  kWanted,  // to be read ahead
+  // These pages have a frame that a fork has shared with other processes.
+  kForkShared,
+  // These pages have no frame.
+  kRequested,  // It is to be read ahead.
   kLentZeros,
   kCount,
 };
 
-// All zero bytes is an absent page. Guarded by the residency lock.
-struct Page {
-  State state;
-  Queue queue;
-  bool busy;   // one thread works on it with the lock released; all others wait
-  bool dirty;  // its frame differs from its home
-  bool hot;
-  std::uint8_t glances;        // how many touches in a row were in a hurry
-  std::uint8_t tick, returns;  // when it was last opened, and how often in that tick
-  bool missed_free;            // it was freed while busy or pinned, and must be looked at again
-  bool noticed;                // a thread has counted its touch, and is bringing it in
-  bool frozen;                 // its frame is `share`, and is read-only
-  std::int8_t streak;          // how many neighbours were touched just before; negative: downwards
-  std::atomic<bool> writable;  // attached for writing; may be read without the lock, as a hint
-  std::atomic<bool> wired;     // pinned until it dies; may be read without the lock
-  PageIndex older, newer;      // in its queue
-  std::uint32_t pins;
-  std::uint32_t version;  // changes with what is behind the page
-  std::uint32_t stamp;    // the clock at its last touch
+// What the policy remembers of a page's touches. Its clock counts the process's touches.
+struct PageHistory {
+  std::uint32_t touched_at;
   std::uint32_t fetched_at;
-  std::uint32_t crossed_off;  // in which search for victims
-  std::uint32_t frame_life;   // while out of reach: the life in which its frame was last of use
-  Frame frame;
-  Share share;
-  std::uint32_t split;
-  Backing home;
+  std::uint32_t needed_in_search;  // the last search for victims that found it in the plan
+  bool is_hot;
+  // Consecutive touches by threads that fault too often to be using much of each page.
+  std::uint8_t sparse_touches;
+  std::uint8_t tick;     // the allocation clock when it was last opened
+  std::uint8_t returns;  // how often it was opened again within that tick
+  std::int8_t streak;    // how many neighbours were touched just before it; negative for downwards
+  bool is_touch_recorded;  // a thread has recorded its fault, and is making the page accessible
+};
 
-  bool has_frame() const { return state == State::kAttached || is_out_of_reach(); }
-  bool is_out_of_reach() const { return state == State::kHidden || state == State::kParked; }
+// All zero bytes is an absent page. The residency lock guards it, and only Pages changes the
+// private fields.
+class Page {
+ public:
+  State state() const { return state_; }
+  Queue queue() const { return queue_; }
+  bool has_frame() const { return state_ == State::kAttached || is_out_of_reach(); }
+  bool is_out_of_reach() const { return state_ == State::kHidden || state_ == State::kParked; }
+  Frame frame() const { return frame_; }
+  // One thread is working on it with the lock released, and all others must wait.
+  bool is_busy() const { return is_busy_; }
+  // Its frame differs from its backing.
+  bool is_dirty() const { return is_dirty_; }
+  // Its frame is read-only, and is `share` in the ledger.
+  bool is_fork_shared() const { return is_fork_shared_; }
+  bool is_pinned() const { return pins_ != 0; }
+  // Changes whenever what is mapped at the page does.
+  std::uint32_t version() const { return version_; }
+
+  // These two may be read without the lock. The first is then only a hint, unless it is pinned.
+  bool is_writable() const { return is_writable_.load(std::memory_order_relaxed); }
+  bool is_wired() const { return is_wired_; }  // pinned until it is freed
+
+  Backing backing;
+  PageHistory history;
+  Share share;
+  std::uint32_t split;  // its entry in the table of subpages
+
+ private:
+  friend class Pages;
+  friend class PageTable;
+
+  State state_;
+  Queue queue_;
+  bool is_busy_;
+  bool is_dirty_;
+  bool is_fork_shared_;
+  bool missed_free_;  // it was freed while busy or pinned, and must be looked at again
+  std::atomic<bool> is_writable_;
+  std::atomic<bool> is_wired_;
+  PageIndex older_, newer_;  // its neighbours in its queue
+  std::uint32_t pins_;
+  std::uint32_t version_;
+  // The generation when it was hidden or parked. If that has changed, the frame holds freed data.
+  std::uint32_t frame_generation_;
+  Frame frame_;
 };
 
 }  // namespace ebbtide

@@ -20,12 +20,12 @@ class PagePromises {
 
   // Counts every page under the range from now on.
   void promise(Range range);
-  // Counts the dead pages under the range from their first write. Call it before occupying them.
+  // Counts the free pages under the range from their first write. Call it before occupying them.
   void promise_when_written(Range range);
   void note_write(Address address) {
     if (pages_in_use_.load(std::memory_order_relaxed) != 0) take_own_id(page_at(address));
   }
-  // Stops counting the pages under the range that have died.
+  // Stops counting the pages under the range that have become free.
   void release_free(Range range) {
     if (pages_in_use_.load(std::memory_order_relaxed) != 0) release_each_free(range);
   }

@@ -1,4 +1,4 @@
-// Every page's record, and the queues that link them.
+// Every page's record, and the queues that link them. Only Pages uses it directly.
 #pragma once
 
 #include <array>
@@ -31,41 +31,41 @@ class PageTable {
   }
   std::span<Page> first(PageIndex count) { return {pages_.data(), count}; }
 
-  std::size_t size(Queue queue) const { return line(queue).size; }
-  Page* oldest(Queue queue) { return size(queue) == 0 ? nullptr : &pages_[line(queue).oldest]; }
+  std::size_t size(Queue queue) const { return ends(queue).size; }
+  Page* oldest(Queue queue) { return size(queue) == 0 ? nullptr : &pages_[ends(queue).oldest]; }
   Page* newer(const Page& page) {
-    return index(page) == line(page.queue).newest ? nullptr : &pages_[page.newer];
+    return index(page) == ends(page.queue_).newest ? nullptr : &pages_[page.newer_];
   }
   // Takes the page out of its queue and makes it the newest of `queue`.
   void move(Page& page, Queue queue);
 
  private:
-  struct Line {
+  struct Ends {
     PageIndex oldest, newest;
     std::size_t size;
   };
-  Line& line(Queue queue) { return lines_[static_cast<std::size_t>(queue)]; }
-  const Line& line(Queue queue) const { return lines_[static_cast<std::size_t>(queue)]; }
+  Ends& ends(Queue queue) { return queues_[static_cast<std::size_t>(queue)]; }
+  const Ends& ends(Queue queue) const { return queues_[static_cast<std::size_t>(queue)]; }
 
   Range space_;
   int shift_ = 0;
   MappedArray<Page> pages_;
-  std::array<Line, static_cast<std::size_t>(Queue::kCount)> lines_{};
+  std::array<Ends, static_cast<std::size_t>(Queue::kCount)> queues_{};
 };
 
 inline void PageTable::move(Page& page, Queue queue) {
   const PageIndex self = index(page);
-  if (page.queue != Queue::kNone) {
-    Line& from = line(page.queue);
-    (from.oldest == self ? from.oldest : pages_[page.older].newer) = page.newer;
-    (from.newest == self ? from.newest : pages_[page.newer].older) = page.older;
+  if (page.queue_ != Queue::kNone) {
+    Ends& from = ends(page.queue_);
+    (from.oldest == self ? from.oldest : pages_[page.older_].newer_) = page.newer_;
+    (from.newest == self ? from.newest : pages_[page.newer_].older_) = page.older_;
     --from.size;
   }
-  page.queue = queue;
+  page.queue_ = queue;
   if (queue == Queue::kNone) return;
-  Line& to = line(queue);
-  (to.size == 0 ? to.oldest : pages_[to.newest].newer) = self;
-  page.older = to.newest;
+  Ends& to = ends(queue);
+  (to.size == 0 ? to.oldest : pages_[to.newest].newer_) = self;
+  page.older_ = to.newest;
   to.newest = self;
   ++to.size;
 }

@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::uint32_t kSeed = 0xFFFFFFFF;
 
-// One-to-one in `crc`, so damage that the CRC sees in one piece always changes the sum.
+// One-to-one in `crc`, so damage that the CRC sees in one block always changes the sum.
 std::uint32_t mix(std::uint32_t crc, std::size_t offset) {
   const std::uint32_t spread = (crc + static_cast<std::uint32_t>(offset >> 12)) * 0x9E3779B1U;
   return (spread ^ (spread >> 15)) * 0x2C1B3C6DU;
@@ -43,7 +43,7 @@ bool has_crc_instruction() {
 #endif
 }
 
-// The instruction takes three cycles but can start on each, so several pieces run side by side.
+// The instruction takes three cycles but can start on each, so several blocks run side by side.
 // They lie `stride` apart: long runs through memory are fetched half again as fast as short ones.
 template <std::size_t kLanes>
 EBBTIDE_CRC_TARGET std::uint32_t sum_blocks(const std::byte* data, std::size_t offset,
@@ -76,12 +76,12 @@ EBBTIDE_CRC_TARGET std::uint32_t sum_blocks(const std::byte* data, std::size_t o
 
 std::uint32_t portable_checksum(const std::byte* data, std::size_t size, std::size_t offset) {
   std::uint32_t sum = 0;
-  for (std::size_t piece = 0; piece < size; piece += kChecksumBlock) {
+  for (std::size_t block = 0; block < size; block += kChecksumBlock) {
     std::uint32_t crc = kSeed;
-    for (std::size_t at = piece; at < piece + kChecksumBlock; ++at) {
+    for (std::size_t at = block; at < block + kChecksumBlock; ++at) {
       crc = (crc >> 8) ^ kTable[(crc ^ std::to_integer<std::uint32_t>(data[at])) & 0xFF];
     }
-    sum += mix(crc, offset + piece);
+    sum += mix(crc, offset + block);
   }
   return sum;
 }

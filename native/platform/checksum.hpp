@@ -1,5 +1,5 @@
-// The checksum of spilled data: CRC-32C of each 4 KiB piece, mixed with its place and summed.
-// So pieces are checked in parallel, and the sums of a page's parts add up to the page's.
+// The checksum of spilled data: CRC-32C of each 4 KiB block, mixed with its place and summed.
+// So blocks are checked in parallel, and the sums of a page's parts add up to the page's.
 #pragma once
 
 #include <cstddef>

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "platform/memory.hpp"
 #include "platform/text.hpp"
 
 namespace ebbtide {
@@ -45,6 +46,14 @@ long Descriptor::open(const char* path, int flags) {
   return 0;
 }
 
+long Descriptor::create(const char* name) {
+  Descriptor low;
+  const long created = sys::call(SYS_memfd_create, name, MFD_CLOEXEC);
+  if (created < 0) return created;
+  low.number_ = static_cast<int>(created);
+  return reopen(low, O_RDWR);
+}
+
 long Descriptor::reopen(Descriptor& other, int flags) {
   const Use use(other);
   Text path;
@@ -60,6 +69,48 @@ void Descriptor::take(Descriptor& other) {
   close();
   number_ = other.number_.exchange(-1);
   forget_users();
+}
+
+long Descriptor::read_at(void* to, std::size_t size, std::int64_t offset) {
+  return call(SYS_pread64, to, size, offset);
+}
+
+long Descriptor::write_at(const void* from, std::size_t size, std::int64_t offset) {
+  return call(SYS_pwrite64, from, size, offset);
+}
+
+long Descriptor::stat(struct stat& found) { return call(SYS_fstat, &found); }
+
+long Descriptor::stat(const char* path, struct stat& found) {
+  return sys::call(SYS_newfstatat, AT_FDCWD, path, &found, 0);
+}
+
+long Descriptor::truncate(std::int64_t size) { return call(SYS_ftruncate, size); }
+
+long Descriptor::allocate(std::int64_t offset, std::int64_t size) {
+  return call(SYS_fallocate, 0, offset, size);
+}
+
+long Descriptor::flush() { return call(SYS_fdatasync); }
+
+long Descriptor::advise(std::int64_t offset, std::size_t size, int advice) {
+  return call(SYS_fadvise64, offset, size, advice);
+}
+
+long Descriptor::set_flags(int flags) { return call(SYS_fcntl, F_SETFL, flags); }
+
+long Descriptor::map(std::size_t size, std::int64_t offset) {
+  const Use use(*this);
+  return sys::map({0, size}, sys::kReadWrite, MAP_SHARED, use.number, offset);
+}
+
+bool Descriptor::try_lock_byte(std::int64_t offset) { return set_lock(offset, F_WRLCK); }
+
+void Descriptor::unlock_byte(std::int64_t offset) { set_lock(offset, F_UNLCK); }
+
+bool Descriptor::set_lock(std::int64_t offset, short type) {
+  const flock lock{.l_type = type, .l_whence = SEEK_SET, .l_start = offset, .l_len = 1, .l_pid = 0};
+  return call(SYS_fcntl, F_OFD_SETLK, &lock) == 0;
 }
 
 long Descriptor::step_aside() {

@@ -1,5 +1,9 @@
-// A file descriptor that lives among a program's own, and can step out of their way.
+// One of the engine's file descriptors. It lives among the program's own, so it can move to another
+// number when the program wants this one. Calls are signal-safe, and a `long` result is a negative
+// errno on failure.
 #pragma once
+
+#include <sys/stat.h>
 
 #include <atomic>
 
@@ -14,16 +18,34 @@ class Descriptor {
   Descriptor& operator=(const Descriptor&) = delete;
   ~Descriptor() { close(); }
 
-  // Close-on-exec, and at a high number, so that the program's descriptors count up as ever.
-  // Returns 0 or a negative errno.
+  // It is close-on-exec, and has a high number so that the program's descriptors are as usual.
   long open(const char* path, int flags);
-  // The same file under a description, and so with locks, of its own.
+  // An empty file in memory.
+  long create(const char* name);
+  // Opens the same file with a new open file description, which has locks of its own.
   long reopen(Descriptor& other, int flags);
   void close();
   // Closes this one and takes the other's place. Nobody may be using either.
   void take(Descriptor& other);
 
-  // A system call with this descriptor as its first argument.
+  long read_at(void* to, std::size_t size, std::int64_t offset);
+  long write_at(const void* from, std::size_t size, std::int64_t offset);
+  long stat(struct stat& found);
+  static long stat(const char* path, struct stat& found);
+  long truncate(std::int64_t size);
+  long allocate(std::int64_t offset, std::int64_t size);
+  long flush();
+  long advise(std::int64_t offset, std::size_t size, int advice);
+  long set_flags(int flags);
+  // Returns the start of a readable, writable, shared mapping.
+  long map(std::size_t size, std::int64_t offset = 0);
+  // The lock belongs to the open file description, so a parent can take it for a future child. It
+  // ends with the last descriptor, at death or exec, and so only after the process's memory is
+  // gone.
+  [[nodiscard]] bool try_lock_byte(std::int64_t offset);
+  void unlock_byte(std::int64_t offset);
+
+  // Any system call with this descriptor as its first argument.
   template <class... Arguments>
   long call(long number, Arguments... arguments) {
     const Use use(*this);
@@ -42,6 +64,8 @@ class Descriptor {
   }
 
  private:
+  bool set_lock(std::int64_t offset, short type);
+
   struct Use {
     explicit Use(Descriptor& descriptor);
     Use(const Use&) = delete;

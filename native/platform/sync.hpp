@@ -39,7 +39,7 @@ class Mutex {
 
 using Locked = std::lock_guard<Mutex>;
 
-// Lets go of a held mutex for a scope.
+// Releases a held mutex for a scope.
 class Unlocked {
  public:
   explicit Unlocked(Mutex& mutex) : mutex_(mutex) { mutex_.unlock(); }

@@ -1,4 +1,4 @@
-// Tells a thread that uses little of each page from one that works through its pages.
+// Tells a thread that uses a few bytes of each page from one that works through its pages.
 #pragma once
 
 #include <algorithm>
@@ -12,30 +12,31 @@ struct PageCosts {
   sys::Nanoseconds scan;  // to read every byte of a page
   sys::Nanoseconds move;  // to move a frame, which stands for the kernel's share of a fault
 
-  // A thread that faults more often than this cannot have used much of any page. The time between
-  // its faults includes the delivery of the signal, and refilling the caches afterwards.
-  sys::Nanoseconds glance() const { return scan / 6 + move; }
+  // A thread with a shorter gap between its faults cannot have used much of any page. The gap
+  // includes the delivery of the signal, and refilling the caches afterwards.
+  sys::Nanoseconds sparse_gap() const { return scan / 6 + move; }
 };
 
-// How fast one thread faults, by its processor time. All zero bytes is a calm thread.
+// The moving average of the processor time between one thread's faults. All zero bytes is a thread
+// that seldom faults.
 class FaultRate {
  public:
   void begin_fault(sys::Nanoseconds now, PageCosts costs) {
-    const sys::Nanoseconds glance = costs.glance();
+    const sys::Nanoseconds unit = costs.sparse_gap();
     const std::int64_t gap =
-        glance <= 0 ? kCalm : std::min(now - resumed_, kCalmGlances * glance) * kGlance / glance;
-    haste_ += (kCalm - gap - haste_) / 32;
+        unit <= 0 ? kLongest : std::min(now - resumed_, kLongestInUnits * unit) * kUnit / unit;
+    below_longest_ += (kLongest - gap - below_longest_) / 32;
   }
   void end_fault(sys::Nanoseconds now) { resumed_ = now; }
-  bool is_sparse() const { return kCalm - haste_ < kGlance; }
+  bool is_sparse() const { return kLongest - below_longest_ < kUnit; }
 
  private:
-  // Gaps are counted in fractions of a glance. Capping them lets one long pause be forgotten.
-  static constexpr std::int64_t kGlance = 1 << 14, kCalmGlances = 13;
-  static constexpr std::int64_t kCalm = kCalmGlances * kGlance;
+  // Gaps are fixed-point multiples of the sparse gap. The cap keeps one long pause from dominating.
+  static constexpr std::int64_t kUnit = 1 << 14, kLongestInUnits = 13;
+  static constexpr std::int64_t kLongest = kLongestInUnits * kUnit;
 
   sys::Nanoseconds resumed_ = 0;
-  std::int64_t haste_ = 0;  // how far its mean gap between faults is below kCalm
+  std::int64_t below_longest_ = 0;  // kLongest less the average gap
 };
 
 }  // namespace ebbtide

@@ -1,57 +1,31 @@
-// Bringing pages in. Faults and pins both end in bring().
+// The two ways by which a page comes back: a fault and a pin.
 #include "residency/residency.hpp"
 
 namespace ebbtide {
 
 Status Residency::fault(Address address, std::optional<Access> access, FaultingThread& thread,
                         bool& served) {
-  const Locked locked(lock_);
+  const Locked locked(pages.lock());
   served = is_near_live_bytes(address);
   if (!served) return {};
-  ++account_.ledger().totals().faults;
-  Page& page = table_.at(address);
-  const bool is_timed = config_.times_faults && is_watching();
-  if (is_timed && page.state != State::kAttached) {
-    thread.fault_rate.begin_fault(sys::thread_time(), {tiers_.scan_time(), move_time_.value()});
+  ++account.ledger().totals().faults;
+  Page& page = pages.at(address);
+  const bool is_timed = config.times_faults && policy.is_watching();
+  if (is_timed && page.state() != State::kAttached) {
+    thread.fault_rate.begin_fault(sys::thread_time(),
+                                  {storage.disk().scan_time(), pages.move_time()});
   }
   Status status;
-  while (page.state == State::kSplit) {
-    status = fault_on_piece(page, address, access, thread, served);
-    if (!retreat_from(status)) break;
+  while (page.state() == State::kSplit) {
+    status = fault_on_subpage(page, address, access, thread, served);
+    if (!reclaimer.recover_mappings(status)) break;
     status = {};
   }
-  if (status.ok() && page.state != State::kSplit) {
-    status = serve(page, address, access, thread, served);
+  if (status.ok() && page.state() != State::kSplit) {
+    status = fault_on_page(page, address, access, thread, served);
   }
   check_if_due();
   if (is_timed) thread.fault_rate.end_fault(sys::thread_time());
-  return status;
-}
-
-Status Residency::serve(Page& page, Address address, std::optional<Access> reported,
-                        FaultingThread& thread, bool& served) {
-  const bool readable = page.state == State::kAttached || page.state == State::kLent;
-  Access access = reported.value_or(readable ? Access::kWrite : Access::kRead);
-  if (already_allows(page, access)) {
-    // Another thread got here first, unless the same touch fails again with nothing changed.
-    if (!thread.repeats(address, page)) return {};
-    served = !already_allows(page, Access::kWrite);
-    if (!served) return {};
-    access = Access::kWrite;
-  }
-  policy_.favour().begin_fault(&thread, table_.index(page), sys::now(),
-                               response_time(account_.ledger().totals()));
-  if (page.state != State::kAttached && !std::exchange(page.noticed, true)) {
-    notice(page, address, access, thread.fault_rate.is_sparse());
-  } else if (access == Access::kWrite) {
-    prediction_.trace(EventKind::kFirstWrite, {address, 0});
-  }
-  const Status status = bring(page, access);
-  page.noticed = false;
-  // An overrun's page is dead, yet must stay until the instruction has its other pages.
-  if (page.queue == Queue::kDead) file(page, Queue::kOpen);
-  if (needs_cleaning()) wake_io_thread();
-  policy_.favour().end_fault(&thread, sys::now());
   return status;
 }
 
@@ -59,231 +33,141 @@ Status Residency::serve(Page& page, Address address, std::optional<Access> repor
 bool Residency::is_near_live_bytes(Address address) {
   constexpr std::size_t kOverrun = 4 * kKiB;
   const auto is_live = [&](Address near) {
-    return backend_.space().contains(near) && !use(table_.at(near)).is_free();
+    return backend.space().contains(near) && !pages.is_free(pages.at(near));
   };
   return is_live(address) || is_live(address - kOverrun) || is_live(address + kOverrun);
 }
 
-bool Residency::already_allows(const Page& page, std::optional<Access> access) const {
-  if (page.state == State::kForeign || page.writable) return true;
-  return access == Access::kRead && (page.state == State::kAttached || page.state == State::kLent);
+Status Residency::fault_on_subpage(Page& page, Address address, std::optional<Access> access,
+                                   FaultingThread& thread, bool& served) {
+  bool was_resident = false;
+  EBBTIDE_TRY(loader.load_subpage(page, address, access.value_or(Access::kRead), was_resident));
+  if (!was_resident) return {};
+  // A touch that fails twice is a write. If writes were allowed already, it is a crash.
+  const bool is_repeated = thread.repeats(address, page);
+  served = !is_repeated || !subpages.is_dirty(page, address);
+  const bool is_read = !is_repeated && access == Access::kRead;
+  return subpages.reopen(page, address, is_read ? Access::kRead : Access::kWrite);
+}
+
+Status Residency::fault_on_page(Page& page, Address address, std::optional<Access> reported,
+                                FaultingThread& thread, bool& served) {
+  const bool is_readable = page.state() == State::kAttached || page.state() == State::kLent;
+  Access access = reported.value_or(is_readable ? Access::kWrite : Access::kRead);
+  if (Loader::is_accessible(page, access)) {
+    // Another thread got here first, unless the same touch fails again with nothing changed.
+    if (!thread.repeats(address, page)) return {};
+    served = !Loader::is_accessible(page, Access::kWrite);
+    if (!served) return {};
+    access = Access::kWrite;
+  }
+  policy.livelock_guard.begin_fault(&thread, pages.index(page), sys::now(),
+                                    response_time(account.ledger().totals()));
+  if (page.state() != State::kAttached && !std::exchange(page.history.is_touch_recorded, true)) {
+    record_touch(page, address, access, thread.fault_rate.is_sparse());
+  } else if (access == Access::kWrite) {
+    policy.prediction.trace(EventKind::kFirstWrite, {address, 0});
+  }
+  const Status status = loader.make_accessible(page, access);
+  page.history.is_touch_recorded = false;
+  // A read past a block's end lands on a free page, which must stay until the instruction is done.
+  if (page.queue() == Queue::kFree) pages.enqueue(page, Queue::kOpen);
+  if (reclaimer.needs_write_behind()) io_signal.wake_one();
+  policy.livelock_guard.end_fault(&thread, sys::now());
+  return status;
+}
+
+// Tells the policy, hides the pages that leave the window, and starts reading ahead.
+void Residency::record_touch(Page& page, Address address, Access access, bool is_sparse) {
+  const bool was_foreseen =
+      policy.record_touch(page, address, access, frames.evictable(), is_sparse);
+  if (!policy.is_watching()) return;
+  while (Page* oldest = policy.replacement.next_to_hide()) {
+    if (oldest == &page || !pages.hide(*oldest).ok()) break;
+    pages.enqueue_as_used(*oldest);
+  }
+  if (!policy.has_evicted()) return;
+  if (policy.prediction.follower().is_trusted()) read_ahead.request_by_plan();
+  if (!was_foreseen && config.serves_faults) read_ahead.request_run_after(page);
 }
 
 Status Residency::pin(std::span<const PinRequest> requests, std::size_t limit) {
-  const Locked locked(lock_);
+  const Locked locked(pages.lock());
   const auto for_each_page = [&](auto visit) {
     for (const PinRequest& request : requests) {
-      for (Page& page : table_.under(request.range)) visit(page, request.access);
+      for (Page& page : pages.under(request.range)) visit(page, request);
     }
   };
-  const std::size_t pinned_before = pinned_pages_;
-  for_each_page([&](Page& page, Access) { add_pin(page); });
+  const std::size_t pinned_before = pages.pinned_count();
+  for_each_page([&](Page& page, const PinRequest&) { pages.add_pin(page); });
   Status status;
-  if (pinned_pages_ > pinned_before && pinned_pages_ > limit / table_.page_size()) {
+  if (pages.pinned_count() > std::max(pinned_before, limit / pages.page_size())) {
     status = {Failure::kNoRoom};
   } else {
-    publish_pins();
+    frames.publish_pins();
+    // The I/O threads start on the later pages while this thread reads the first.
     std::size_t absent = 0;
-    // The movers start on the later pages while this thread takes the first.
-    for_each_page([&](Page& page, Access) {
-      if (page.state == State::kAbsent && absent++ != 0 && has_evicted_) want(page);
-    });
-    for (const PinRequest& request : requests) {
-      for (Page& page : table_.under(request.range)) {
-        notice(page, std::max(table_.address(page), request.range.start), request.access, false);
-        if (page.has_frame() && !page.busy) file(page, Queue::kPinned);
+    for_each_page([&](Page& page, const PinRequest&) {
+      if (page.state() == State::kAbsent && absent++ != 0 && policy.has_evicted()) {
+        read_ahead.request(page);
       }
-    }
-    for_each_page([&](Page& page, Access access) {
-      if (status.ok()) status = bring(page, access);
     });
-    if (needs_cleaning()) wake_io_thread();
+    for_each_page([&](Page& page, const PinRequest& request) {
+      record_touch(page, std::max(pages.address(page), request.range.start), request.access, false);
+      if (page.has_frame() && !page.is_busy()) pages.enqueue(page, Queue::kPinned);
+    });
+    for_each_page([&](Page& page, const PinRequest& request) {
+      if (status.ok()) status = loader.make_accessible(page, request.access);
+    });
+    if (reclaimer.needs_write_behind()) io_signal.wake_one();
   }
   if (!status.ok()) {
-    for_each_page([&](Page& page, Access) { drop_pin(page); });
-    publish_pins();
+    for_each_page([&](Page& page, const PinRequest&) { pages.drop_pin(page); });
+    frames.publish_pins();
   }
   return status;
 }
 
 void Residency::unpin(std::span<const PinRequest> requests) {
-  const Locked locked(lock_);
+  const Locked locked(pages.lock());
   for (const PinRequest& request : requests) {
-    for (Page& page : table_.under(request.range)) drop_pin(page);
+    for (Page& page : pages.under(request.range)) pages.drop_pin(page);
   }
-  publish_pins();
+  frames.publish_pins();
   check_if_due();
 }
 
 Status Residency::wire(Range range) {
-  const Locked locked(lock_);
-  for (Page& page : table_.under(range)) {
-    wait_until_idle(page);
-    if (!page.wired.exchange(true)) {
-      ++wired_pages_;
-      add_pin(page);
-      publish_pins();
+  const Locked locked(pages.lock());
+  for (Page& page : pages.under(range)) {
+    pages.wait_until_idle(page);
+    if (pages.wire(page)) frames.publish_pins();
+    if (page.state() == State::kLent && page.backing.kind == Backing::Kind::kFile) {
+      EBBTIDE_TRY(pages.hand_to_kernel(page));
     }
-    if (page.state == State::kLent && page.home.kind == Backing::Kind::kFile) {
-      EBBTIDE_TRY(backend_.hand_to_kernel({table_.address(page), page.home.bytes}));
-      set_state(page, State::kForeign);
-    }
-    EBBTIDE_TRY(bring(page, Access::kWrite));
+    EBBTIDE_TRY(loader.make_accessible(page, Access::kWrite));
   }
   return {};
 }
 
 void Residency::prefetch(Range range) {
-  const Locked locked(lock_);
-  for (Page& page : table_.under(range)) {
-    if (page.queue == Queue::kReady || page.queue == Queue::kLeaving) {
-      policy_.stamp_fetched(page);
-      file(page, Queue::kFetched);
-    } else if (has_contents(page) && page.home.needs_transfer()) {
-      want(page);
+  const Locked locked(pages.lock());
+  for (Page& page : pages.under(range)) {
+    if (page.queue() == Queue::kReady || page.queue() == Queue::kLeaving) {
+      policy.replacement.record_fetch(page);
+      pages.enqueue(page, Queue::kFetched);
+    } else if (pages.has_valid_backing(page) && page.backing.needs_transfer()) {
+      read_ahead.request(page);
     }
   }
 }
 
 bool Residency::is_writable(Range range) {
-  return std::ranges::all_of(table_.under(range), [](const Page& page) {
-    return page.writable.load(std::memory_order_relaxed);
-  });
+  return std::ranges::all_of(pages.under(range), &Page::is_writable);
 }
 
 bool Residency::is_wired(Range range) {
-  return std::ranges::any_of(table_.under(range),
-                             [](const Page& page) { return page.wired.load(); });
-}
-
-Status Residency::bring(Page& page, Access access) {
-  while (true) {
-    const Status status = try_to_bring(page, access);
-    if (!retreat_from(status)) return status;
-  }
-}
-
-Status Residency::try_to_bring(Page& page, Access access) {
-  while (true) {
-    if (page.busy || forking_) {
-      const Stall stall(*this);
-      changed_.wait(lock_);
-      continue;
-    }
-    if (already_allows(page, access)) {
-      if (page.has_frame()) file_as_used(page);
-      return {};
-    }
-    if (page.is_out_of_reach()) {
-      EBBTIDE_TRY(attach(page, access));
-    } else if (page.state == State::kSplit) {
-      const Stall stall(*this);
-      EBBTIDE_TRY(join(page));
-    } else if (page.state == State::kAttached) {
-      EBBTIDE_TRY(page.frozen && !thaw(page) ? copy_on_write(page) : allow_writes(page));
-    } else if (page.state == State::kLent) {
-      EBBTIDE_TRY(copy_on_write(page));
-    } else if (access == Access::kWrite || !lend_zeros(page)) {
-      const Stall stall(*this);
-      EBBTIDE_TRY(fill(page, std::nullopt));
-    }
-  }
-}
-
-// A clean page is read-only until its first write, so that it can be dropped without a transfer.
-// So is a dirty one while tracing, since at another budget it might have been clean.
-Status Residency::attach(Page& page, Access access) {
-  const bool writable =
-      !page.frozen && (access == Access::kWrite || (page.dirty && !prediction_.is_tracing()));
-  const Access allowed = writable ? Access::kWrite : Access::kRead;
-  EBBTIDE_TRY(page.state == State::kHidden
-                  ? backend_.protect(page.frame, table_.address(page), allowed)
-                  : backend_.attach(page.frame, table_.address(page), allowed));
-  set_state(page, State::kAttached, writable);
-  if (writable) soil(page);
-  file_as_used(page);
-  return {};
-}
-
-Status Residency::allow_writes(Page& page) {
-  EBBTIDE_TRY(backend_.protect(page.frame, table_.address(page), Access::kWrite));
-  set_state(page, State::kAttached, true);
-  soil(page);
-  return {};
-}
-
-bool Residency::lend_zeros(Page& page) {
-  // Each loan can cost a page table and a mapping.
-  constexpr std::size_t kMaxLoans = 512;
-  if (page.home.kind != Backing::Kind::kZeros || !has_contents(page)) return false;
-  if (table_.size(Queue::kLentZeros) >= std::clamp<std::size_t>(max_units_ / 4, 4, kMaxLoans)) {
-    Page& oldest = *table_.oldest(Queue::kLentZeros);
-    if (oldest.pins != 0 || !withdraw_loan(oldest).ok()) table_.move(oldest, Queue::kLentZeros);
-  }
-  if (!backend_.lend_zeros(table_.address(page))) return false;
-  set_state(page, State::kLent);
-  table_.move(page, Queue::kLentZeros);
-  return true;
-}
-
-// Takes an absent page to parked, in the given frame or in one that it obtains.
-Status Residency::fill(Page& page, std::optional<Frame> frame) {
-  Status status;
-  {
-    const Busy busy(*this, page);
-    if (!frame) EBBTIDE_TRY(obtain_frame(frame.emplace()));
-    if (!has_contents(page)) tiers_.release(page.home);
-    const Backing home = page.home;
-    const Unlocked unlocked(lock_);
-    status = tiers_.load(*frame, home);
-  }
-  if (!status.ok()) {
-    keep_idle(*frame);
-    return status;
-  }
-  page.frame = *frame;
-  // Garbage too must read the same twice, so it is saved like any write.
-  page.dirty = page.home.kind == Backing::Kind::kNone;
-  set_out_of_reach(page, State::kParked);
-  policy_.stamp_fetched(page);
-  file(page, Queue::kFetched);
-  return {};
-}
-
-// Gives a lent or frozen page a frame of its own. It stays readable throughout.
-Status Residency::copy_on_write(Page& page) {
-  const Stall stall(*this);
-  const Address address = table_.address(page);
-  Backing source = page.home;
-  if (page.frozen) {
-    source = {Backing::Kind::kCaller, 0, 0, static_cast<std::uint32_t>(table_.page_size()),
-              address};
-  }
-  const Queue queue = page.queue;
-  Frame frame = 0;
-  Status status;
-  {
-    const Busy busy(*this, page);
-    status = obtain_frame(frame);
-    if (status.ok()) {
-      {
-        const Unlocked unlocked(lock_);
-        status = tiers_.load(frame, source);
-      }
-      if (status.ok()) status = backend_.attach(frame, address, Access::kWrite);
-      if (!status.ok()) keep_idle(frame);
-    }
-  }
-  if (!status.ok()) {
-    table_.move(page, queue);
-    return status;
-  }
-  if (page.frozen) drop_frozen_frame(page);
-  page.frame = frame;
-  set_state(page, State::kAttached, true);
-  soil(page);
-  file_as_used(page);
-  return {};
+  return std::ranges::any_of(pages.under(range), &Page::is_wired);
 }
 
 }  // namespace ebbtide

@@ -1,149 +1,136 @@
-// The engine's bookkeeping: states, queues, pins and deaths.
 #include "residency/residency.hpp"
 
 namespace ebbtide {
 
-Status Residency::open(const ResidencyConfig& config) {
-  config_ = config;
-  floor_ = config.floor;
-  const Range space = backend_.space();
-  const std::size_t page_size = backend_.page_size();
-  config_.max_subpages =
-      backend_.fine() == nullptr ? 0 : std::min(config.max_subpages, PieceTable::kMaxPieces);
-  if (!table_.open(space, page_size) || !occupancy_.open(space, page_size) ||
-      !idle_.grow(space.size / page_size) || !prediction_.open(space, page_size) ||
-      (config_.max_subpages != 0 && !pieces_.open(page_size / config_.subpage_size))) {
-    return {Failure::kMapping, ENOMEM};
-  }
-  EBBTIDE_TRY(tiers_.open(config.host_cache));
-  EBBTIDE_TRY(account_.open());
-  publish_pins();
+ResidencyStats Residency::stats() {
+  const Locked locked(pages.lock());
+  evictor.collect_frees();
+  const std::size_t whole = frames.count() - frames.subpage_frames() + frames.fork_shared();
+  return {.frame_bytes = whole * pages.page_size() + subpages.resident() * config.subpage_size,
+          .spare_bytes = frames.spare() * pages.page_size(),
+          .pinned_bytes = pages.pinned_count() * pages.page_size(),
+          .cached_bytes = storage.cached_bytes(),
+          .touches = policy.touches()};
+}
+
+Status Residency::rebalance(bool waits) {
+  const Locked locked(pages.lock());
+  EBBTIDE_TRY(reclaimer.rebalance(waits));
+  check_if_due();
   return {};
 }
 
-ResidencyStats Residency::stats() {
-  const Locked locked(lock_);
-  collect_frees();
-  const std::size_t page = table_.page_size();
-  return {.frame_bytes = (frames() - credits_ + frozen_pages_) * page +
-                         resident_pieces_ * config_.subpage_size,
-          .spare_bytes = spare_frames() * page,
-          .pinned_bytes = pinned_pages_ * page,
-          .cached_bytes = tiers_.cached_bytes(),
-          .touches = touches_};
-}
-
-bool Residency::has_contents(const Page& page) const {
-  return page.home.is_borrowed() ||
-         (page.home.kind != Backing::Kind::kNone && page.home.life == use(page).life);
-}
-
-// Whether its frame holds nothing of use: the page has died since anybody could reach it.
-bool Residency::is_garbage(const Page& page) const {
-  return page.is_out_of_reach() && !page.home.is_borrowed() && page.frame_life != use(page).life;
-}
-
-std::size_t Residency::spare_frames() const { return idle_count_ + table_.size(Queue::kDead); }
-
-// Puts a page that has a frame in `queue`, unless it is frozen or pinned.
-void Residency::file(Page& page, Queue queue) {
-  if (page.frozen) {
-    if (page.queue != Queue::kFrozen) table_.move(page, Queue::kFrozen);
-  } else {
-    table_.move(page, page.pins != 0 ? Queue::kPinned : queue);
+std::size_t Residency::release_spare(std::size_t bytes) {
+  const Locked locked(pages.lock());
+  std::size_t released = 0;
+  for (; released < bytes; released += pages.page_size()) {
+    const std::optional<Frame> frame = evictor.take_spare_frame();
+    if (!frame) break;
+    frames.destroy(*frame);
   }
+  return released;
 }
 
-void Residency::file_as_used(Page& page) {
-  if (use(page).is_free() || is_garbage(page)) {
-    file(page, Queue::kDead);
-  } else if (config_.serves_faults && page.state == State::kAttached) {
-    file(page, Queue::kOpen);
-  } else {
-    file(page, page.hot ? Queue::kHot : Queue::kProbation);
-  }
+void Residency::reap() {
+  const Locked locked(pages.lock());
+  account.ledger().reap(account.index());
 }
 
-void Residency::set_state(Page& page, State state, bool writable) {
-  page.state = state;
-  page.writable.store(writable, std::memory_order_relaxed);
-  ++page.version;
-  if (writable) promises_.note_write(table_.address(page));
+std::size_t Residency::mappings() {
+  const Locked locked(pages.lock());
+  return Frames::kMappingsPerUnit * reclaimer.mapped_units();
 }
 
-// Once the backend has put it so.
-void Residency::set_out_of_reach(Page& page, State state) {
-  if (!page.is_out_of_reach()) {
-    const PageUse seen = use(page);
-    page.frame_life = seen.life - (seen.is_free() ? 1 : 0);
-  }
-  set_state(page, state);
+void Residency::limit_mappings(std::size_t max_mappings) {
+  const Locked locked(pages.lock());
+  frames.limit_units(max_mappings / Frames::kMappingsPerUnit);
+  backend.hold_spare_mappings();
+  if (reclaimer.has_too_many_mappings()) io_signal.wake_one();
 }
 
-// The frame now is the only copy. Its slot is given up at once, which keeps the file small.
-void Residency::soil(Page& page) {
-  page.dirty = true;
-  if (page.home.kind != Backing::Kind::kCaller) tiers_.release(page.home);
+bool Residency::give_up_mappings() {
+  const Locked locked(pages.lock());
+  return reclaimer.recover_mappings({Failure::kMapping, ENOMEM});
 }
 
-void Residency::wait_until_idle(Page& page) {
-  while (page.busy) changed_.wait(lock_);
+void Residency::run_io_thread() {
+  const Locked locked(pages.lock());
+  io_threads.run_until_stopped();
 }
 
-// A fork waits for the busy pages; work that would make more waits here for the fork.
-void Residency::wait_at_fork() {
-  while (forking_) changed_.wait(lock_);
+void Residency::stop_io_threads() {
+  const Locked locked(pages.lock());
+  io_threads.stop();
 }
 
-void Residency::collect_frees() {
-  occupancy_.collect_frees([&](PageIndex index) {
-    Page& page = table_[index];
-    page.missed_free = page.busy || page.pins != 0;
-    if (page.missed_free || page.home.is_borrowed()) return;
-    if (page.state == State::kAbsent) {
-      if (has_contents(page)) return;
-      tiers_.release(page.home);
-      table_.move(page, Queue::kNone);
-    } else if (page.state == State::kSplit) {
-      drop_pieces_if_dead(page);
-    } else if (page.frozen) {
-      if (use(page).is_free() && park(page).ok() && use(page).is_free())
-        static_cast<void>(empty(page));
-    } else if (page.has_frame() && (use(page).is_free() || is_garbage(page))) {
-      // Its next owner's first touch must be seen.
-      if (is_watching() && config_.serves_faults) static_cast<void>(hide(page));
-      soil(page);
-      file(page, Queue::kDead);
-    }
-  });
+void Residency::do_background_work() {
+  const Locked locked(pages.lock());
+  io_threads.run_until_idle();
 }
 
-// For a page that has stopped being busy or pinned.
-void Residency::recall_missed_free(Page& page) {
-  if (std::exchange(page.missed_free, false)) occupancy_.announce_again(table_.index(page));
+void Residency::watch() {
+  const Locked locked(pages.lock());
+  policy.record_pressure(sys::now());
 }
 
-void Residency::add_pin(Page& page) {
-  if (page.pins++ == 0) ++pinned_pages_;
+Status Residency::start_prediction(const char* path, bool tracing) {
+  const Locked locked(pages.lock());
+  if (prediction().is_started()) return {};
+  Journal& journal = prediction().journal();
+  EBBTIDE_TRY(path == nullptr ? journal.open_private() : journal.open(path, account.index()));
+  prediction().start(tracing);
+  prediction().want_plans(policy.is_under_pressure());
+  return {};
 }
 
-void Residency::drop_pin(Page& page) {
-  if (--page.pins != 0) return;
-  --pinned_pages_;
-  recall_missed_free(page);
-  if (config_.parks_unpinned && page.state == State::kAttached && !page.busy) {
-    static_cast<void>(park(page));
-  }
-  if (page.queue == Queue::kPinned) file_as_used(page);
+Status Residency::before_fork(std::int64_t copy_bytes) {
+  pages.lock().lock();
+  pages.begin_fork();
+  EBBTIDE_TRY(subpages.join_all());  // their slots are about to be shared
+  reclaimer.make_room_for_fork(copy_bytes / static_cast<std::int64_t>(pages.page_size()) +
+                               static_cast<std::int64_t>(config.floor));
+  EBBTIDE_TRY(account.take_child_row());
+  shares.share_all();
+  account.open_child_row(copy_bytes);
+  return {};
 }
 
-void Residency::publish_pins() { account_.set_fixed(pinned_pages_ + floor_); }
+void Residency::after_fork_in_parent() {
+  account.leave_child_row();
+  pages.end_fork();
+  pages.lock().unlock();
+}
 
-// The floors of many processes would add up to more than the budget.
-void Residency::adjust_floor() {
-  const auto most = static_cast<std::int64_t>(config_.floor);
-  floor_ = std::clamp(account_.even_part(), most / 2, most);
-  publish_pins();
+void Residency::after_fork_in_child() {
+  account.become_child();
+  spill_file().forget_users();
+  io_signal.forget_threads();
+  loader.forget_other_threads();
+  policy.prediction.forget();
+  policy.livelock_guard = {};
+  pages.forget_other_threads();
+  pages.end_fork();
+  frames.publish_pins();
+  pages.lock().unlock();
+}
+
+const char* Residency::check() {
+  const Locked locked(pages.lock());
+  pages.wait_until_all_idle();
+  return ResidencyParts::check();
+}
+
+void Residency::keep_checking(void (*on_verdict)(const char*)) {
+  const Locked locked(pages.lock());
+  on_verdict_ = on_verdict;
+}
+
+// A check visits every page, so a larger table is checked less often.
+void Residency::check_if_due() {
+  if (on_verdict_ == nullptr || ++calls_since_check_ < occupancy().pages_ever() / 4096) return;
+  if (pages.busy_count() != 0 || pages.is_forking()) return;
+  calls_since_check_ = 0;
+  on_verdict_(ResidencyParts::check());
 }
 
 }  // namespace ebbtide

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include <algorithm>
 
@@ -10,7 +9,7 @@
 
 namespace ebbtide {
 
-Status SpillStore::open() {
+Status SpillFile::open() {
   const JobSettings& settings = account_.ledger().settings();
   // Direct I/O keeps the spilled pages out of the page cache, which is charged to the job.
   direct_ = !settings.spills_to_page_cache &&
@@ -18,42 +17,48 @@ Status SpillStore::open() {
   if (!direct_) {
     EBBTIDE_TRY(status_of(file_.open(settings.spill_path.data(), O_RDWR), Failure::kLedger));
   }
-  file_.call(SYS_fadvise64, 0, 0, POSIX_FADV_RANDOM);
+  file_.advise(0, 0, POSIX_FADV_RANDOM);
   struct stat found{};
-  EBBTIDE_TRY(status_of(file_.call(SYS_fstat, &found), Failure::kLedger));
+  EBBTIDE_TRY(status_of(file_.stat(found), Failure::kLedger));
   device_ = found.st_dev;
   inode_ = found.st_ino;
   return {};
 }
 
-Status SpillStore::write(Slot slot, std::size_t offset, const std::byte* from, std::size_t size) {
+Status SpillFile::write(Slot slot, std::size_t offset, const std::byte* from, std::size_t size) {
   EBBTIDE_TRY(check_ownership());
   EBBTIDE_TRY(allocate_through(slot));
   const std::int64_t at = position(slot) + static_cast<std::int64_t>(offset);
-  EBBTIDE_TRY(status_of(transfer(SYS_pwrite64, at, address_of(from), size), Failure::kSpillWrite));
+  const auto write_rest = [&](std::size_t done) {
+    return file_.write_at(from + done, size - done, at + done);
+  };
+  EBBTIDE_TRY(status_of(transfer(size, write_rest), Failure::kSpillWrite));
   account_.ledger().totals().spill_written_bytes += static_cast<std::int64_t>(size);
   return status_of(leave_page_cache(at, size, true), Failure::kSpillWrite);
 }
 
-Status SpillStore::read(Slot slot, std::size_t offset, std::byte* to, std::size_t size) {
+Status SpillFile::read(Slot slot, std::size_t offset, std::byte* to, std::size_t size) {
   const std::int64_t at = position(slot) + static_cast<std::int64_t>(offset);
-  EBBTIDE_TRY(status_of(transfer(SYS_pread64, at, address_of(to), size), Failure::kSpillRead));
+  const auto read_rest = [&](std::size_t done) {
+    return file_.read_at(to + done, size - done, at + done);
+  };
+  EBBTIDE_TRY(status_of(transfer(size, read_rest), Failure::kSpillRead));
   account_.ledger().totals().spill_read_bytes += static_cast<std::int64_t>(size);
   return status_of(leave_page_cache(at, size, false), Failure::kSpillRead);
 }
 
-// A raw system call can close our descriptors unseen. Then the number may be the user's file, or
-// our slots another process's. Reads are covered by their checksums.
-Status SpillStore::check_ownership() {
+// The program can close our descriptors by a raw system call that we do not see. Then the number
+// may be the user's file, or our slots another process's. Checksums protect the reads from that.
+Status SpillFile::check_ownership() {
   struct stat found{};
-  const bool ours = file_.call(SYS_fstat, &found) == 0 && found.st_dev == device_ &&
-                    found.st_ino == inode_ && account_.is_valid();
+  const bool ours = file_.stat(found) == 0 && found.st_dev == device_ && found.st_ino == inode_ &&
+                    account_.is_valid();
   return ours ? Status{} : Status{Failure::kLedger, EBADF};
 }
 
-// Writes that extend a file take turns, and fragment it. It grows by whole chunks of the largest
-// size that ext4 aligns on the disk: a virtual disk took unaligned pages a fifth slower.
-Status SpillStore::allocate_through(Slot slot) {
+// Writes that extend a file take turns and fragment it, so it is allocated ahead. It grows by
+// 32 MiB, so that ext4 keeps each slot aligned on the disk.
+Status SpillFile::allocate_through(Slot slot) {
   constexpr std::int64_t kChunk = 32 * kMiB;
   const JobSettings& settings = account_.ledger().settings();
   Tally& allocated = account_.ledger().totals().slots_allocated;
@@ -64,7 +69,7 @@ Status SpillStore::allocate_through(Slot slot) {
   const std::int64_t chunk_end = (slot / chunk + 1) * chunk;
   long result = 0;
   for (const std::int64_t end : {std::min<std::int64_t>(chunk_end, settings.slots), needed}) {
-    result = file_.call(SYS_fallocate, 0, position(first), position(end - first));
+    result = file_.allocate(position(first), position(end - first));
     if (result == 0 || result == -EOPNOTSUPP || result == -EINTR) {
       raise_to(allocated, end);
       return {};
@@ -73,16 +78,17 @@ Status SpillStore::allocate_through(Slot slot) {
   return status_of(result, Failure::kSpillWrite);
 }
 
-long SpillStore::transfer(long call, std::int64_t at, Address buffer, std::size_t size) {
+template <class Call>
+long SpillFile::transfer(std::size_t size, Call call) {
   const sys::Nanoseconds start = sys::now();
   bool direct = direct_;
   for (std::size_t done = 0; done < size;) {
-    const long moved = file_.call(call, buffer + done, size - done, at + done);
+    const long moved = call(done);
     if (moved > 0) {
       done += moved;
     } else if (moved == -EINVAL && direct) {
       // Some file systems take the flag and refuse the calls.
-      file_.call(SYS_fcntl, F_SETFL, 0);
+      file_.set_flags(0);
       direct_ = direct = false;
     } else if (moved != -EINTR) {
       return moved == 0 ? -EIO : moved;
@@ -92,10 +98,10 @@ long SpillStore::transfer(long call, std::int64_t at, Address buffer, std::size_
   return 0;
 }
 
-long SpillStore::leave_page_cache(std::int64_t at, std::size_t size, bool written) {
+long SpillFile::leave_page_cache(std::int64_t at, std::size_t size, bool written) {
   if (direct_ || account_.ledger().settings().spills_to_page_cache) return 0;
-  const long synced = written ? file_.call(SYS_fdatasync) : 0;
-  file_.call(SYS_fadvise64, at, size, POSIX_FADV_DONTNEED);
+  const long synced = written ? file_.flush() : 0;
+  file_.advise(at, size, POSIX_FADV_DONTNEED);
   return synced;
 }
 

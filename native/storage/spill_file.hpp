@@ -1,4 +1,4 @@
-// The job's spill file: one unlinked file of page-sized slots, which the ledger hands out.
+// The job's spill file. It has no name, and is cut into page-sized slots that the ledger hands out.
 #pragma once
 
 #include "ledger/account.hpp"
@@ -6,15 +6,15 @@
 namespace ebbtide {
 
 // Signal-safe, and usable from many threads. Buffers, offsets and sizes are 4 KiB-aligned.
-class SpillStore {
+class SpillFile {
  public:
-  explicit SpillStore(Account& account) : account_(account) {}
+  explicit SpillFile(Account& account) : account_(account) {}
   Status open();
 
   Status write(Slot slot, std::size_t offset, const std::byte* from, std::size_t size);
   Status read(Slot slot, std::size_t offset, std::byte* to, std::size_t size);
 
-  Descriptor& file() { return file_; }
+  Descriptor& descriptor() { return file_; }
 
  private:
   std::int64_t position(std::int64_t slot) const {
@@ -22,7 +22,8 @@ class SpillStore {
   }
   Status check_ownership();
   Status allocate_through(Slot slot);
-  long transfer(long call, std::int64_t at, Address buffer, std::size_t size);
+  template <class Call>
+  long transfer(std::size_t size, Call call);
   long leave_page_cache(std::int64_t at, std::size_t size, bool written);
 
   Account& account_;

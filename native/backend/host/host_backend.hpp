@@ -11,11 +11,11 @@ struct HostConfig {
   std::size_t page_size = 2 * kMiB;
   std::size_t space_bytes = 0;
   std::size_t max_frames = 0;
-  int numa_node = -1;              // negative: unbound
-  bool may_go_unreserved = false;  // for at most one backend in a process
+  int numa_node = -1;              // negative for no binding
+  bool may_go_unreserved = false;  // under `ulimit -v`; for at most one backend in a process
 };
 
-class HostBackend final : public Backend, private FineBackend {
+class HostBackend final : public Backend, private SubpageBackend {
  public:
   ~HostBackend() override;
   Status open(const HostConfig& config);
@@ -33,7 +33,7 @@ class HostBackend final : public Backend, private FineBackend {
   Status hand_to_kernel(Range range) override;
 
   Status prepare(Frame frame, bool zeroed) override;
-  std::byte* host_view(Frame frame) override { return bytes_at(berth(frame)); }
+  std::byte* host_view(Frame frame) override { return bytes_at(parking_address(frame)); }
   Status copy_in(Frame frame, std::size_t offset, const std::byte* from, std::size_t size) override;
   Status copy_out(Frame frame, std::size_t offset, std::byte* to, std::size_t size) override;
   Status clear(Range range) override;
@@ -41,14 +41,14 @@ class HostBackend final : public Backend, private FineBackend {
   void hold_spare_mappings() override;
   void release_spare_mappings() override;
 
-  FineBackend* fine() override { return reserved_ ? this : nullptr; }
+  SubpageBackend* subpages() override { return reserved_ ? this : nullptr; }
 
  private:
-  Status create_piece(std::size_t size, std::byte*& staged) override;
-  void destroy_piece(std::byte* staged, std::size_t size) override;
-  Status attach_piece(std::byte* staged, Range place, Access access) override;
-  Status protect_piece(Range place, Access access) override;
-  Status vacate_piece(Range place) override;
+  Status install(Range subpage, const Source& source, Access access) override;
+  Status protect(Range subpage, Access access) override;
+  Status remove(Range subpage) override;
+  // The records of its mapping, and of the hole beside it.
+  std::size_t overhead_bytes() const override { return 768; }
 
   struct FrameRecord {
     Frame next_unused;
@@ -57,15 +57,17 @@ class HostBackend final : public Backend, private FineBackend {
   };
   static constexpr Frame kNoFrame = UINT32_MAX;
 
-  // Where a frame lies while parked.
-  Address berth(Frame frame) const { return space_.end() + (frame + 1UL) * config_.page_size; }
+  Range range_at(Address page) const { return {page, config_.page_size}; }
+  Address parking_address(Frame frame) const {
+    return space_.end() + (frame + 1UL) * config_.page_size;
+  }
   Status move(Address from, Address to);
   Status map_anonymous(Address page, int protection);
   Status bind(Range range) const;
-  void plug(Address page);
+  void reserve_hole(Address page);
 
   HostConfig config_;
-  Range whole_;  // the space, a gap, then the berths
+  Range whole_;  // the space, a gap, then the parked frames
   Range space_;
   Range spare_mappings_;
   bool reserved_ = false;

@@ -12,7 +12,7 @@ using namespace nb::literals;
 namespace ebbtide::bindings {
 namespace {
 
-// Events come from a file, so one that makes no sense is passed over.
+// Events come from a file, so one that makes no sense is skipped.
 class Simulation {
  public:
   Simulation(Range space, std::size_t page_size, std::size_t frames) : backend_(space, page_size) {

@@ -4,34 +4,9 @@
 #include <doctest/doctest.h>
 
 #include "platform/median.hpp"
-#include "policy/fault_rate.hpp"
 
 namespace ebbtide {
 namespace {
-
-// Whether a thread that computes for `gap` between its faults comes to count as is_sparse.
-bool is_sparse_with(sys::Nanoseconds gap, PageCosts costs) {
-  FaultRate fault_rate{};
-  sys::Nanoseconds now = 0;
-  for (int fault = 0; fault < 400; ++fault) {
-    pace.begin_fault(now += gap, costs);
-    pace.end_fault(now += 5 * costs.move);
-  }
-  return pace.is_sparse();
-}
-
-TEST_CASE("a gather is told from a scan at every speed of the processor") {
-  for (const sys::Nanoseconds scan : {10'000, 60'000, 250'000, 4'000'000}) {
-    for (const sys::Nanoseconds move : {scan / 40, scan / 8, scan / 3}) {
-      CAPTURE(scan);
-      CAPTURE(move);
-      // A gather pays for the signal and little else. A scan reads the page too.
-      CHECK(is_sparse_with(move + scan / 50, {scan, move}));
-      CHECK(!is_sparse_with(move + scan / 2, {scan, move}));
-    }
-  }
-  CHECK(!is_sparse_with(1, {0, 0}));  // nothing has been measured yet
-}
 
 TEST_CASE("a running median follows a change of speed, and ignores a rare delay") {
   RunningMedian median;

@@ -1,5 +1,5 @@
-#include "pager.hpp"
-#include "traced_child.hpp"
+#include "support/pager.hpp"
+#include "support/traced_child.hpp"
 
 namespace ebbtide {
 namespace {
@@ -31,6 +31,29 @@ bool work_as_child(Pager& pager) {
   pager.engine.after_fork_in_parent();
   return copied && forked && pages_hold(pager, pager.pages(kPages - 3, 3), 2) &&
          pager.engine.discard(pager.pages(0, 2)).ok();
+}
+
+TEST_CASE("a shared frame that one holder has saved is not kept by the other" *
+          doctest::skip(!TracedChild::is_allowed())) {
+  Pager pager(kFrames, 0, 1024, 0);
+  const Range all = pager.pages(0, 16);
+  pager.engine.occupancy().occupy(all);
+  REQUIRE(write_pages(pager, all, 1));
+  REQUIRE(pager.engine.before_fork(0).ok());
+  TracedChild child(
+      [&] {
+        pager.engine.after_fork_in_child();
+        static_cast<void>(pager.engine.offload(all));
+      },
+      [] { return true; });
+  pager.engine.after_fork_in_parent();
+  REQUIRE(pager.ledger.totals().slots.claimed == 16);
+  pager.ledger.set_budget(12 * kPagerPage, 0);
+  pager.engine.do_background_work();
+  REQUIRE(pager.engine.rebalance(false).ok());
+  CHECK(pager.ledger.resident_bytes() == 0);
+  CHECK(pages_hold(pager, all, 1));
+  CHECK(pager.ledger.totals().slots.claimed == 16);
 }
 
 TEST_CASE("a child that is killed at any system call costs its parent no byte and no slot" *

@@ -1,4 +1,4 @@
-// The residency engine over real host memory, serving touches as the guest does.
+// The residency engine over real host memory, serving touches as the preload does.
 #pragma once
 
 #include <doctest/doctest.h>

@@ -3,7 +3,7 @@
 #include <map>
 #include <random>
 
-#include "pager.hpp"
+#include "support/pager.hpp"
 
 namespace ebbtide {
 namespace {
@@ -22,7 +22,7 @@ bool each_page_holds(Toucher& toucher, Range range) {
   return right;
 }
 
-// Reads one word of each page until the engine has taken to pieces, for a whole pass.
+// Reads one word of each page until the engine has taken to subpages, for a whole pass.
 bool walk_until_split(Pager& pager, Toucher& toucher, Range range) {
   for (int pass = 0; pass < 400; ++pass) {
     const std::size_t before = pager.read_bytes();
@@ -32,7 +32,7 @@ bool walk_until_split(Pager& pager, Toucher& toucher, Range range) {
   return false;
 }
 
-TEST_CASE("a dead page is never written, even once its address is in use again") {
+TEST_CASE("a free page is never written, even once its address is in use again") {
   Pager pager(32);
   Toucher toucher(pager);
   pager.engine.watch();
@@ -57,7 +57,7 @@ TEST_CASE("a chain of operators is not stopped at each result, and a scan is sti
     work();
     return pager.engine.stats().touches - before;
   };
-  // A new toucher is never in a hurry, which would widen the window for another reason.
+  // A new toucher never counts as sparse, which would widen the window for another reason.
   const auto write = [&](std::size_t result) {
     Toucher toucher(pager);
     write_each_page(toucher, pager.pages(result * kResult, kResult));
@@ -74,7 +74,7 @@ TEST_CASE("a chain of operators is not stopped at each result, and a scan is sti
     }
   });
   CHECK(chained < (kResults + 2) * kResult);
-  CHECK(touches_in(scan) >= kResults * kResult - 4);  // favoured pages stay open
+  CHECK(touches_in(scan) >= kResults * kResult - 4);  // the livelock guard keeps four pages open
 }
 
 TEST_CASE("the spill file grows by chunks that a file system can align") {
@@ -135,7 +135,7 @@ TEST_CASE("a column walk splits its pages, and a pin or a run joins them") {
   CHECK(pager.verdict() == "sound");
 }
 
-TEST_CASE("a column walk goes on in whole pages when the disk has no room for pieces") {
+TEST_CASE("a column walk goes on in whole pages when the disk has no room for subpages") {
   Pager pager(32, 0, 72);
   Toucher toucher(pager);
   const Range block = pager.pages(0, 96);
@@ -145,7 +145,7 @@ TEST_CASE("a column walk goes on in whole pages when the disk has no room for pi
   CHECK(pager.verdict() == "sound");
 }
 
-TEST_CASE("a random gather keeps its memory while pieces are written behind") {
+TEST_CASE("a random gather keeps its memory while subpages are written behind") {
   if (4 * sys::page_size() > kPagerPage) return;
   Pager pager(32, 0, 1024, 4096);
   Toucher toucher(pager);
@@ -158,7 +158,7 @@ TEST_CASE("a random gather keeps its memory while pieces are written behind") {
   for (int step = 0; step < 6000; ++step) {
     std::uint64_t word = 0;
     REQUIRE(toucher.read(block.start + random() % (block.size / 8) * 8, word).ok());
-    pager.engine.settle();
+    pager.engine.do_background_work();
     if (step > 3000) least = std::min(least, pager.engine.stats().frame_bytes);
   }
   CHECK(least > 24 * kPagerPage);
@@ -186,13 +186,13 @@ struct Interruption {
 };
 
 TEST_CASE("a block that is freed while its page is busy gives up every slot") {
-  for (const bool in_pieces : {false, 4 * sys::page_size() <= kPagerPage}) {
+  for (const bool in_subpages : {false, 4 * sys::page_size() <= kPagerPage}) {
     Pager pager(32);
     Toucher toucher(pager);
     const Range block = pager.pages(0, 96);
     pager.engine.occupancy().occupy(block);
     write_each_page(toucher, block);
-    if (in_pieces) REQUIRE(walk_until_split(pager, toucher, block));
+    if (in_subpages) REQUIRE(walk_until_split(pager, toucher, block));
     const Interruption interruption([&] {
       pager.engine.occupancy().release(block);
       static_cast<void>(pager.engine.stats());
@@ -308,7 +308,7 @@ struct Saboteur {
   static inline int calls_left, failures_left;
 };
 
-TEST_CASE("a failed mapping, read or write loses nothing, in whole pages or in pieces") {
+TEST_CASE("a failed mapping, read or write loses nothing, in whole pages or in subpages") {
   if (4 * sys::page_size() > kPagerPage) return;
   Pager pager(32);
   Toucher toucher(pager);
@@ -318,15 +318,15 @@ TEST_CASE("a failed mapping, read or write loses nothing, in whole pages or in p
   std::mt19937_64 random(1);
   std::map<Address, std::uint64_t> model;
   int refused = 0;
-  for (const bool in_pieces : {false, true}) {
-    if (in_pieces) REQUIRE(walk_until_split(pager, toucher, block));
+  for (const bool in_subpages : {false, true}) {
+    if (in_subpages) REQUIRE(walk_until_split(pager, toucher, block));
     for (int nth = 0; nth < 40; ++nth) {
       const Saboteur saboteur(nth, nth % 2 == 0 ? 1 : 6);
       while (Saboteur::failures_left > 0) {
         const Address address = block.start + random() % (block.size / 4096) * 4096 + 8;
         const PinRequest request{{address, 8}, Access::kRead};
         const std::uint64_t word = random();
-        if (!in_pieces && pager.engine.pin({&request, 1}).ok()) pager.engine.unpin({&request, 1});
+        if (!in_subpages && pager.engine.pin({&request, 1}).ok()) pager.engine.unpin({&request, 1});
         if (toucher.write(address, word).ok()) {
           model[address] = word;
         } else {
@@ -342,15 +342,15 @@ TEST_CASE("a failed mapping, read or write loses nothing, in whole pages or in p
                             [&](auto each) { return toucher.holds(each.first, each.second); }));
 }
 
-TEST_CASE("a damaged slot is refused, in whole pages or in pieces") {
-  for (const bool in_pieces : {false, 4 * sys::page_size() <= kPagerPage}) {
+TEST_CASE("a damaged slot is refused, in whole pages or in subpages") {
+  for (const bool in_subpages : {false, 4 * sys::page_size() <= kPagerPage}) {
     Pager pager(32);
     Toucher toucher(pager);
     const Range block = pager.pages(0, 96);
     pager.engine.occupancy().occupy(block);
     REQUIRE(pager.engine.zero(block).ok());
     write_each_page(toucher, block);
-    if (in_pieces) REQUIRE(walk_until_split(pager, toucher, block));
+    if (in_subpages) REQUIRE(walk_until_split(pager, toucher, block));
     for (std::int64_t slot = 0; slot < pager.ledger.totals().slots.ever; ++slot) {
       REQUIRE(pwrite(fileno(pager.spill), "x", 1, slot * kPagerPage + kPagerPage / 2) == 1);
     }

@@ -6,7 +6,7 @@
 
 #include "ledger/account.hpp"
 #include "ledger/admission.hpp"
-#include "traced_child.hpp"
+#include "support/traced_child.hpp"
 
 namespace ebbtide {
 namespace {
@@ -76,7 +76,7 @@ bool use_the_ledger(Job& job) {
   const auto slot = ledger.claim_slot(row);
   const auto share = ledger.claim_share(row);
   const auto page = ledger.claim_promised_page(row);
-  if (!slot || !share || !page || !job.account.try_take()) return false;
+  if (!slot || !share || !page || !job.account.try_charge(0)) return false;
   for (const Share leaving : {Share{0}, *share}) {
     ledger.mark_leaving(row, leaving);
     ledger.offer_copy(row, leaving, {*slot, 1});

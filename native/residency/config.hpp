@@ -1,0 +1,32 @@
+// How an owner wants its residency engine to behave.
+#pragma once
+
+#include "base/units.hpp"
+
+namespace ebbtide {
+
+// The floor of a process that faults. One instruction can need four pages at once.
+inline constexpr std::size_t kFloorFrames = 8;
+
+// How often making room may fail before the failure is reported.
+inline constexpr int kAttempts = 3;
+
+struct ResidencyConfig {
+  // Whether the program touches pages without pinning them. If so, pages are hidden so that their
+  // touches are seen, and written behind so that a fault finds a frame ready.
+  bool serves_faults = false;
+  // The frames outside its pins that the process gets even if the budget has none left. With many
+  // processes, this minimum is lowered, at most by half.
+  std::size_t floor = 0;
+  // A cap on the frames outside its pins, whatever the budget allows.
+  std::size_t ceiling = SIZE_MAX;
+  Range host_cache;
+  // Makes any touch outside a pin fatal, to check that the owner's pins are complete.
+  bool parks_unpinned = false;
+  // Whether the time between faults is the program's own, and so shows how it uses its pages.
+  bool times_faults = false;
+  std::size_t subpage_size = 4 * kKiB;
+  std::size_t max_subpages = 0;  // in memory at once; with 0, pages stay whole
+};
+
+}  // namespace ebbtide

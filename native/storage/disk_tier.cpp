@@ -1,0 +1,83 @@
+#include "storage/disk_tier.hpp"
+
+#include <algorithm>
+
+#include "platform/checksum.hpp"
+
+namespace ebbtide {
+
+Status DiskTier::open() {
+  if (!bounce_.grow(std::min(backend_.page_size(), 1 * kMiB))) return {Failure::kMapping, ENOMEM};
+  return account_.ledger().settings().spill_path[0] == 0 ? Status{} : file_.open();
+}
+
+bool DiskTier::reserve(Backing& backing) {
+  const std::optional<Slot> slot = account_.ledger().claim_slot(account_.index());
+  if (!slot) return false;
+  backing.kind = Backing::Kind::kDisk;
+  backing.place = *slot;
+  return true;
+}
+
+void DiskTier::release(const Backing& backing) {
+  if (account_.is_valid()) account_.ledger().release_slot(account_.index(), backing.place);
+}
+
+Status DiskTier::save(Frame frame, bool is_fork_shared, Backing& backing) {
+  const std::size_t size = backend_.page_size();
+  // Direct I/O from a fork-shared frame would make the kernel copy it, and so double its memory.
+  if (const std::byte* view = is_fork_shared ? nullptr : backend_.host_view(frame)) {
+    backing.checksum = scan_time_.time([&] { return checksum(view, size); });
+    return file_.write(backing.place, 0, view, size);
+  }
+  const Locked locked(bounce_lock_);
+  backing.checksum = 0;
+  for (std::size_t offset = 0; offset < size; offset += bounce_.size()) {
+    EBBTIDE_TRY(backend_.copy_out(frame, offset, bounce_.data(), bounce_.size()));
+    backing.checksum += checksum(bounce_.data(), bounce_.size(), offset);
+    EBBTIDE_TRY(file_.write(backing.place, offset, bounce_.data(), bounce_.size()));
+  }
+  return {};
+}
+
+Status DiskTier::load(Frame frame, const Backing& backing) {
+  const std::size_t size = backend_.page_size();
+  std::uint32_t sum = 0;
+  if (std::byte* view = backend_.host_view(frame)) {
+    EBBTIDE_TRY(file_.read(backing.place, 0, view, size));
+    sum = scan_time_.time([&] { return checksum(view, size); });
+  } else {
+    const Locked locked(bounce_lock_);
+    for (std::size_t offset = 0; offset < size; offset += bounce_.size()) {
+      EBBTIDE_TRY(file_.read(backing.place, offset, bounce_.data(), bounce_.size()));
+      sum += checksum(bounce_.data(), bounce_.size(), offset);
+      EBBTIDE_TRY(backend_.copy_in(frame, offset, bounce_.data(), bounce_.size()));
+    }
+  }
+  return sum == backing.checksum ? Status{} : Status{Failure::kChecksum};
+}
+
+Status DiskTier::save_part(const Backing& backing, std::size_t offset,
+                           std::span<const std::byte> part, std::uint32_t& sum) {
+  sum = checksum(part.data(), part.size(), offset);
+  return file_.write(backing.place, offset, part.data(), part.size());
+}
+
+Status DiskTier::load_part(const Backing& backing, std::size_t offset, std::span<std::byte> part,
+                           std::uint32_t sum) {
+  EBBTIDE_TRY(file_.read(backing.place, offset, part.data(), part.size()));
+  return checksum(part.data(), part.size(), offset) == sum ? Status{} : Status{Failure::kChecksum};
+}
+
+bool DiskTier::is_private(const Backing& backing) const {
+  return backing.kind == Backing::Kind::kDisk && account_.ledger().slot_is_private(backing.place);
+}
+
+bool DiskTier::is_nearly_full() const {
+  constexpr std::int64_t kSpareSlots = 32;
+  const JobTotals& totals = account_.ledger().totals();
+  return (totals.slots.claimed + kSpareSlots) * static_cast<std::int64_t>(backend_.page_size()) >
+         totals.spill_capacity;
+}
+
+}  // namespace ebbtide
