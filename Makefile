@@ -54,6 +54,7 @@ lint: $(VENV)/.with-dev build
 	ruff check .
 	ruff format --check .
 	mypy
+	lint-imports --no-cache
 	clang-format --dry-run --Werror $(CXX_FILES)
 	find native -name '*.cpp' | xargs -n 1 -P "$$(nproc)" clang-tidy --quiet -p $(EDITABLE)
 

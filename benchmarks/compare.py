@@ -32,10 +32,10 @@ from runs import (
     verdict,
 )
 
-from ebbtide._disk_speed import measure_disk
-from ebbtide._simulator import Simulator
-from ebbtide._spill_dir import choose_spill_dir
-from ebbtide._trace import Sample, Trace
+from ebbtide._planning.simulator import Simulator
+from ebbtide._system.disk_speed import measure_disk
+from ebbtide._system.spill_dir import choose_spill_dir
+from ebbtide._tracing.trace_file import Sample, Trace
 
 CANNOT_CAP = 77
 PARTS = ("headline", "capped", "plenty", "tracing", "patterns", "pairs")

@@ -22,7 +22,7 @@ from support import PATIENCE_SECONDS, ROOT, code, run_stock
 FAKES = ROOT / "tests" / "fakes"
 SONAMES = {"cuda": "libcuda.so.1", "ascend": "libascendcl.so", "gmem": "libgmem.so"}
 
-multiprocessing.set_forkserver_preload(["pytest", "numpy", "ebbtide._manager"])
+multiprocessing.set_forkserver_preload(["pytest", "numpy", "ebbtide._library.device"])
 
 
 def cuda_headers():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import ebbtide
-from ebbtide._preload import find_guest, with_guest
+from ebbtide._launcher.preload import find_guest, with_guest
 from support import (
     EBBTIDE,
     MIB,
@@ -182,7 +182,7 @@ def test_the_launcher_imports_nothing_heavy():
         {line.split("|")[-1].strip() for line in part.splitlines()}
         for part in log.stderr.split("imported package")[1:]
     )
-    assert "ebbtide._job" in launcher
+    assert "ebbtide._launcher.job" in launcher
     assert not launcher & {"numpy", "rich", "typer"}
     assert not parser & {"numpy", "rich"}
 
@@ -224,7 +224,7 @@ def test_the_guest_loads_from_a_path_that_ld_preload_cannot_spell(unspellable_gu
     """The launcher has ended, and each program in the chain still gets the guest just once."""
     launcher = code(f"""
         from pathlib import Path
-        from ebbtide._preload import with_guest
+        from ebbtide._launcher.preload import with_guest
 
         print(with_guest({{}}, Path({str(unspellable_guest)!r}))["LD_PRELOAD"])
     """)

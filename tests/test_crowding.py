@@ -3,7 +3,7 @@
 import pytest
 from parity import run_within
 
-from ebbtide._memory_files import SharedMemoryTally
+from ebbtide._launcher.memory_files import SharedMemoryTally
 from support import MIB, code, run_ebbtide
 
 

@@ -24,7 +24,7 @@ import pytest
 import typer
 from markdown_it import MarkdownIt
 
-from ebbtide._cli import app
+from ebbtide._commands.cli import app
 from support import ROOT, run, run_stock
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

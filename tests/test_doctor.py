@@ -6,10 +6,10 @@ import shutil
 import pytest
 from accelerators import build_fake
 
-from ebbtide._disk_speed import DiskSpeed, measure_disk
 from ebbtide._doctor import disk, drivers, machine
 from ebbtide._doctor.finding import Finding
-from ebbtide._spill_dir import choose_spill_dir
+from ebbtide._system.disk_speed import DiskSpeed, measure_disk
+from ebbtide._system.spill_dir import choose_spill_dir
 from support import EBBTIDE, GIB, MIB, require, run
 
 TOPICS = [

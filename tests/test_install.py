@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ebbtide._preload import find_guest
+from ebbtide._launcher.preload import find_guest
 from support import MIB, PAGING_JOB, ROOT, code, read_stats, require, run, run_stock
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")

@@ -53,7 +53,7 @@ def test_the_budget_holds_under_a_kernel_limit():
 def test_idle_pages_go_back_when_the_system_runs_short():
     program = code("""
         import time, ebbtide, numpy as np
-        from ebbtide._pressure import available_bytes
+        from ebbtide._library.pressure import available_bytes
 
         device = ebbtide.Device(budget="64M")
         device.allocate("64M").view()[:] = 1

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from ebbtide._budget import choose_budget
-from ebbtide._console import Console, UsageError
-from ebbtide._limits import CgroupLimit, MemoryLimits, detect_limits
+from ebbtide._base.console import Console, UsageError
+from ebbtide._launcher.budget import choose_budget
+from ebbtide._system.limits import CgroupLimit, MemoryLimits, detect_limits
 from support import GIB, MIB
 
 V1_UNLIMITED = 9223372036854771712

@@ -8,6 +8,7 @@ import pytest
 
 import ebbtide
 from ebbtide import numa
+from ebbtide._system import numa_nodes
 
 
 @pytest.fixture
@@ -21,9 +22,9 @@ def machine(tmp_path, monkeypatch):
         (directory / "meminfo").write_text(
             f"\nNode {node} MemTotal: {kib} kB\nNode {node} MemFree: {kib // 2} kB\n"
         )
-    monkeypatch.setattr(numa, "_NODES", tmp_path)
-    monkeypatch.setattr(numa, "_allowed_nodes", lambda: (0, 2))
-    monkeypatch.setattr(numa, "_why_binding_fails", lambda: None)
+    monkeypatch.setattr(numa_nodes, "_NODES", tmp_path)
+    monkeypatch.setattr(numa_nodes, "_allowed_nodes", lambda: (0, 2))
+    monkeypatch.setattr(numa_nodes, "_why_binding_fails", lambda: None)
 
 
 def kernel_report(address):
@@ -39,7 +40,7 @@ def test_this_machine_is_described():
 
 
 def test_memory_is_bound_even_after_offload():
-    node = (numa._allowed_nodes() or [0])[-1]
+    node = (numa_nodes._allowed_nodes() or [0])[-1]
     if numa.check_node(node) < 0 or not Path("/proc/self/numa_maps").exists():
         pytest.skip("this kernel, or container, does not bind memory to nodes")
     with ebbtide.Device(budget="64M", numa=node) as device:
@@ -55,7 +56,7 @@ def test_memory_is_bound_even_after_offload():
 
 
 def test_h7_each_node_has_one_shared_arena_that_starts_empty():
-    node = (numa._allowed_nodes() or [0])[0]
+    node = (numa_nodes._allowed_nodes() or [0])[0]
     with numa.arena(node) as arena, numa.arena() as unbound:
         assert numa.arena(node) is arena is not unbound
         assert arena.stats().total_bytes == 0
@@ -64,9 +65,9 @@ def test_h7_each_node_has_one_shared_arena_that_starts_empty():
 
 
 def test_h4_h8_a_kernel_without_numa_has_one_plain_node(tmp_path, monkeypatch):
-    monkeypatch.setattr(numa, "_NODES", tmp_path / "absent")
-    monkeypatch.setattr(numa, "_allowed_nodes", tuple)
-    monkeypatch.setattr(numa, "_why_binding_fails", lambda: "not implemented")
+    monkeypatch.setattr(numa_nodes, "_NODES", tmp_path / "absent")
+    monkeypatch.setattr(numa_nodes, "_allowed_nodes", tuple)
+    monkeypatch.setattr(numa_nodes, "_why_binding_fails", lambda: "not implemented")
     assert [node.id for node in numa.nodes()] == [0]
     assert numa.check_node(0) == -1
     with ebbtide.Device(budget="1M", numa=0) as device:
@@ -90,9 +91,9 @@ def test_nodes_that_cannot_be_used_are_refused(monkeypatch):
                 use(node)
     with pytest.raises(TypeError):
         numa.check_node("0")
-    monkeypatch.setattr(numa, "_allowed_nodes", lambda: (0,))
+    monkeypatch.setattr(numa_nodes, "_allowed_nodes", lambda: (0,))
     with pytest.raises(ebbtide.Error, match="cpuset allows 0"):
         numa.check_node(2)
-    monkeypatch.setattr(numa, "_why_binding_fails", lambda: "not permitted")
+    monkeypatch.setattr(numa_nodes, "_why_binding_fails", lambda: "not permitted")
     with pytest.raises(ebbtide.Error, match="not permitted"):
         numa.check_node(0)

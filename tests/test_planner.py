@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from ebbtide._console import Console
-from ebbtide._events import Event, Kind
-from ebbtide._geometry import headroom_for
-from ebbtide._period import Rhythm
-from ebbtide._planner import Planner
-from ebbtide._simulator import Simulator, Traffic
-from ebbtide._trace import Trace, TraceWriter
+from ebbtide._base.console import Console
+from ebbtide._planning.period import Rhythm
+from ebbtide._planning.planner import Planner
+from ebbtide._planning.simulator import Simulator, Traffic
+from ebbtide._system.geometry import headroom_for
+from ebbtide._tracing.events import Event, Kind
+from ebbtide._tracing.trace_file import Trace, TraceWriter
 from support import MIB
 
 PAGE = 2 * MIB

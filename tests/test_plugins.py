@@ -31,7 +31,7 @@ def address_of(path, symbol):
 
 
 def stats(device=0):
-    from ebbtide._frameworks import devices
+    from ebbtide._frameworks.registry import devices
 
     return devices.stats(device)
 
@@ -157,7 +157,7 @@ def a_forked_child_may_free_but_not_allocate(fake, framework):
 
 def plugged(fake, kind, path, function):
     """The C interface alone; tests/test_torch.py goes through ebbtide.torch."""
-    from ebbtide._frameworks import ENTRY_POINTS, devices
+    from ebbtide._frameworks.registry import ENTRY_POINTS, devices
 
     library, allocate, free = ENTRY_POINTS
     framework = Framework(path, is_npu=kind == "ascend")

@@ -11,9 +11,8 @@ from html.parser import HTMLParser
 import pytest
 from traces import BASE, PAGE, Script
 
-from ebbtide._console import UsageError
-from ebbtide._disk_speed import DiskSpeed
-from ebbtide._events import Kind
+from ebbtide._base.console import UsageError
+from ebbtide._planning.simulator import Traffic
 from ebbtide._replay import trace_reader
 from ebbtide._replay.figures import measure
 from ebbtide._replay.files import open_recording, read_allocations
@@ -22,7 +21,8 @@ from ebbtide._report import charts, terminal
 from ebbtide._report.analysis import analyse
 from ebbtide._report.curve import Pace, Point, draw_curve
 from ebbtide._report.page import render_page
-from ebbtide._simulator import Traffic
+from ebbtide._system.disk_speed import DiskSpeed
+from ebbtide._tracing.events import Kind
 from support import EBBTIDE, GIB, MIB, run, run_ebbtide
 
 JOB = """\

@@ -6,7 +6,7 @@ from library_support import PAGE, noise, opened
 
 import ebbtide
 from ebbtide import Replay, Schedule, Step
-from ebbtide._planner import Planner
+from ebbtide._planning.planner import Planner
 from support import code, run_stock
 
 AUTOMATIC = [[0, 1], [1, 2, 3], [3, 4, 5], [5, 6], [4, 6, 7], [3, 7, 8], [2, 8, 9], [1, 9]]

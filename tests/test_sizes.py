@@ -1,6 +1,6 @@
 import pytest
 
-from ebbtide._sizes import format_size, parse_size
+from ebbtide._base.sizes import format_size, parse_size
 from support import GIB, MIB
 
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from ebbtide._console import UsageError
-from ebbtide._procfs import Mount, read_mounts
-from ebbtide._spill_dir import best_spill_dir, choose_spill_dir, choose_spill_limit
+from ebbtide._base.console import UsageError
+from ebbtide._base.procfs import Mount, read_mounts
+from ebbtide._system.spill_dir import best_spill_dir, choose_spill_dir, choose_spill_limit
 from support import GIB
 
 

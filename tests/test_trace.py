@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from parity import assert_like_stock
 
-from ebbtide._events import Kind, unpack
-from ebbtide._job import JobStats
-from ebbtide._simulator import Simulator
-from ebbtide._thrashing import ThrashDetector
-from ebbtide._trace import MAGIC, Batch, Sample, Trace, TraceError
+from ebbtide._launcher.job import JobStats
+from ebbtide._launcher.thrashing import ThrashDetector
+from ebbtide._planning.simulator import Simulator
+from ebbtide._tracing.events import Kind, unpack
+from ebbtide._tracing.trace_file import MAGIC, Batch, Sample, Trace, TraceError
 from support import GIB, MIB, code, run_ebbtide, run_stock
 
 VERSION_1 = Path(__file__).parent / "formats" / "version-1.trace"

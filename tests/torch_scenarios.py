@@ -26,7 +26,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ebbtide.torch
-from ebbtide import _frameworks, _learner, _torch_mode, _torch_runtime
+from ebbtide._frameworks import learner, registry
+from ebbtide._frameworks.torch.mode import PinningMode
+from ebbtide._frameworks.torch.runtime import runtime
 from support import MIB
 
 PAGE = 16 * 1024
@@ -52,7 +54,7 @@ def stand_in(kind, driver, framework):
     torch._C._cuda_getCurrentRawStream = lambda index: 0
     if kind == "cuda":
         with mock.patch("torch.cuda.is_available"), mock.patch("torch.version.cuda", "13.0"):
-            _torch_runtime.runtime()
+            runtime()
     else:
         # torch_npu's Python side is a renamed copy of CUDA's.
         torch.npu = SimpleNamespace(
@@ -68,15 +70,15 @@ def stand_in(kind, driver, framework):
             ebbtide.torch.install()
         os.environ["TASK_QUEUE_ENABLE"] = "0"
 
-    _frameworks.Device = functools.partial(ebbtide.Device, page_size=PAGE, _strict=True)
-    end = _torch_mode.PinningMode._end
+    registry.Device = functools.partial(ebbtide.Device, page_size=PAGE, _strict=True)
+    end = PinningMode._end
 
     def end_at_once(*arguments):
         end(*arguments)
-        for served in _frameworks.devices.served:
+        for served in registry.devices.served:
             served.device.synchronize()
 
-    _torch_mode.PinningMode._end = end_at_once
+    PinningMode._end = end_at_once
     return fake
 
 
@@ -147,11 +149,11 @@ def touch_outside_a_pin():
 
 @scenario
 def a_learned_plan_reads_less():
-    _learner._REST_PER_PLANNING_SECOND = 0
+    learner._REST_PER_PLANNING_SECOND = 0
     read = []
     train("3MiB", steps=5, after_step=lambda: read.append(ebbtide.torch.stats().spill_read_bytes))
     second_step, last_step = read[1] - read[0], read[-1] - read[-2]
-    assert _frameworks.devices.served[0].learner._planner._period > 100
+    assert registry.devices.served[0].learner._planner._period > 100
     assert last_step < second_step
 
 
@@ -245,7 +247,7 @@ def a_tensor_whose_address_is_taken_stays():
 @scenario
 def a_hidden_workspace_stays():
     with offload():
-        workspace = _frameworks.devices.open(0).allocator.allocate(PAGE, 0)
+        workspace = registry.devices.open(0).allocator.allocate(PAGE, 0)
         ctypes.memset(workspace, 5, PAGE)
         crowd_out()
         assert ctypes.string_at(workspace, PAGE) == b"\5" * PAGE

@@ -2,9 +2,9 @@
 
 import struct
 
-from ebbtide._console import Console
-from ebbtide._events import Event, Kind
-from ebbtide._trace import TraceWriter
+from ebbtide._base.console import Console
+from ebbtide._tracing.events import Event, Kind
+from ebbtide._tracing.trace_file import TraceWriter
 from support import GIB, MIB
 
 PAGE = 2 * MIB

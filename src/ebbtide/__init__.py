@@ -11,14 +11,14 @@ if TYPE_CHECKING:
     from ebbtide import numa as numa
     from ebbtide import numpy as numpy
     from ebbtide import torch as torch
-    from ebbtide._buffer import Buffer
-    from ebbtide._buffer_map import BufferMap
-    from ebbtide._errors import AlreadyAllocated, Closed, Error, NotAllocated, OutOfMemory
-    from ebbtide._manager import Device, Pin
-    from ebbtide._schedule import Schedule, Step
-    from ebbtide._schedule_replay import Replay
-    from ebbtide._streams import Event, Stream
-    from ebbtide._totals import Holder, Stats
+    from ebbtide._base.errors import AlreadyAllocated, Closed, Error, NotAllocated, OutOfMemory
+    from ebbtide._base.totals import Holder, Stats
+    from ebbtide._library.buffer import Buffer
+    from ebbtide._library.buffer_map import BufferMap
+    from ebbtide._library.device import Device, Pin
+    from ebbtide._library.schedule import Schedule, Step
+    from ebbtide._library.schedule_replay import Replay
+    from ebbtide._library.streams import Event, Stream
 
 __all__ = [
     "AlreadyAllocated",
@@ -40,23 +40,23 @@ __all__ = [
     "__version__",
 ]
 
-_HOMES = {
-    "AlreadyAllocated": "_errors",
-    "Buffer": "_buffer",
-    "BufferMap": "_buffer_map",
-    "Closed": "_errors",
-    "Device": "_manager",
-    "Error": "_errors",
-    "Event": "_streams",
-    "Holder": "_totals",
-    "NotAllocated": "_errors",
-    "OutOfMemory": "_errors",
-    "Pin": "_manager",
-    "Replay": "_schedule_replay",
-    "Schedule": "_schedule",
-    "Stats": "_totals",
-    "Step": "_schedule",
-    "Stream": "_streams",
+_DEFINING_MODULES = {
+    "AlreadyAllocated": "_base.errors",
+    "Buffer": "_library.buffer",
+    "BufferMap": "_library.buffer_map",
+    "Closed": "_base.errors",
+    "Device": "_library.device",
+    "Error": "_base.errors",
+    "Event": "_library.streams",
+    "Holder": "_base.totals",
+    "NotAllocated": "_base.errors",
+    "OutOfMemory": "_base.errors",
+    "Pin": "_library.device",
+    "Replay": "_library.schedule_replay",
+    "Schedule": "_library.schedule",
+    "Stats": "_base.totals",
+    "Step": "_library.schedule",
+    "Stream": "_library.streams",
 }
 _SUBMODULES = ("cupy", "export", "mindspore", "numa", "numpy", "torch")
 
@@ -67,9 +67,11 @@ if not TYPE_CHECKING:
 
         if name in _SUBMODULES:
             return import_module(f"{__name__}.{name}")
-        if name not in _HOMES:
+        if name not in _DEFINING_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        globals()[name] = value = getattr(
+            import_module(f"{__name__}.{_DEFINING_MODULES[name]}"), name
+        )
         return value
 
     def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-from ebbtide._cli import main
+from ebbtide._commands.cli import main
 
 if __name__ == "__main__":
     main()

@@ -5,10 +5,10 @@ import threading
 import weakref
 from typing import Any
 
-from ebbtide._arguments import Size
-from ebbtide._errors import Error
-from ebbtide._frameworks import Served, devices
-from ebbtide._totals import Stats
+from ebbtide._base.errors import Error
+from ebbtide._base.totals import Stats
+from ebbtide._frameworks.registry import Served, devices
+from ebbtide._library.arguments import Size
 
 __all__ = ["empty_cache", "install", "stats"]
 

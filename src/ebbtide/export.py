@@ -6,12 +6,12 @@ import torch
 from torch.fx._pytree import tree_flatten_spec
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
-from ebbtide._errors import Error
-from ebbtide._manager import Device
-from ebbtide._operators import Graph, Layout, Operator
-from ebbtide._schedule import Schedule
-from ebbtide._schedule_replay import Replay
-from ebbtide._views import array_over
+from ebbtide._base.errors import Error
+from ebbtide._frameworks.export_graph import Graph, Layout, Operator
+from ebbtide._library.device import Device
+from ebbtide._library.schedule import Schedule
+from ebbtide._library.schedule_replay import Replay
+from ebbtide._library.views import array_over
 
 __all__ = ["Model"]
 

@@ -3,10 +3,10 @@
 import importlib
 from contextlib import AbstractContextManager
 
-from ebbtide._arguments import Size
-from ebbtide._errors import Error
-from ebbtide._frameworks import ENTRY_POINTS, devices
-from ebbtide._totals import Stats
+from ebbtide._base.errors import Error
+from ebbtide._base.totals import Stats
+from ebbtide._frameworks.registry import ENTRY_POINTS, devices
+from ebbtide._library.arguments import Size
 
 __all__ = ["pooled", "stats"]
 

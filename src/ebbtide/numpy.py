@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ebbtide import _device
-from ebbtide._nesting import enclosing_budget
-from ebbtide._pressure import watch
+from ebbtide._library.pressure import watch
+from ebbtide._system.nesting import enclosing_budget
 
 __all__ = ["pooled"]
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 
 import torch
 
-from ebbtide._arguments import Size, to_bytes
-from ebbtide._errors import Error
-from ebbtide._frameworks import devices
-from ebbtide._pressure import available_bytes
-from ebbtide._sizes import GIB, TIB
-from ebbtide._torch_mode import PinningMode
-from ebbtide._torch_operators import add_storages
-from ebbtide._torch_runtime import runtime
-from ebbtide._totals import Stats
+from ebbtide._base.errors import Error
+from ebbtide._base.sizes import GIB, TIB
+from ebbtide._base.totals import Stats
+from ebbtide._frameworks.registry import devices
+from ebbtide._frameworks.torch.mode import PinningMode
+from ebbtide._frameworks.torch.operators import add_storages
+from ebbtide._frameworks.torch.runtime import runtime
+from ebbtide._library.arguments import Size, to_bytes
+from ebbtide._library.pressure import available_bytes
 
 __all__ = ["install", "offload", "stats"]
 
@@ -76,7 +76,7 @@ def stats(device: int = 0) -> Stats:
 
 def _start_pinning() -> None:
     global _pinning
-    from ebbtide._torch_guards import guarded  # takes seconds to load
+    from ebbtide._frameworks.torch.guards import guarded  # takes seconds to load
 
     if _pinning is None:
         mode = PinningMode(devices, runtime().current_stream)

@@ -7,8 +7,8 @@ import os
 
 import typer
 
+from ebbtide._base.console import printable
 from ebbtide._commands.options import AsJson, Budget, Numa, SpillDir, SpillLimit, origin
-from ebbtide._console import printable
 from ebbtide._doctor.finding import Finding, Verdict
 
 _FORMAT_VERSION = 1
@@ -25,11 +25,11 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check that `ebbtide run` would work here with these options."""
-    from ebbtide._doctor.examination import Request, examine
+    from ebbtide._doctor.checks import Request, run_checks
 
     request = Request(budget, spill_dir, spill_limit, numa, functools.partial(origin, context))
     findings = []
-    for finding in examine(request):
+    for finding in run_checks(request):
         findings.append(finding)
         if not as_json:
             _show(finding)

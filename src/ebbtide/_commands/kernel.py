@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from ebbtide._budget import choose_budget
+from ebbtide._base.console import Console, printable
 from ebbtide._commands.options import Budget, SpillDir, SpillLimit, origin, refusing_bad_usage
-from ebbtide._console import Console, printable
-from ebbtide._limits import detect_limits
-from ebbtide._spill_dir import choose_spill_dir, choose_spill_limit
+from ebbtide._launcher.budget import choose_budget
+from ebbtide._system.limits import detect_limits
+from ebbtide._system.spill_dir import choose_spill_dir, choose_spill_limit
 
 app = typer.Typer(no_args_is_help=True, help="Run Jupyter notebooks within a memory budget.")
 

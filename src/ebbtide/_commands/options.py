@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ebbtide._console import EXIT_USAGE, Console, UsageError
-from ebbtide._limits import detect_limits
-from ebbtide._sizes import parse_size
+from ebbtide._base.console import EXIT_USAGE, Console, UsageError
+from ebbtide._base.sizes import parse_size
+from ebbtide._system.limits import detect_limits
 
 Budget = Annotated[
     str | None,

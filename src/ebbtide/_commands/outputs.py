@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from ebbtide._console import UsageError
+from ebbtide._base.console import UsageError
 
 
 def check_output(path: Path, source: Path) -> None:

@@ -10,15 +10,15 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from ebbtide._budget import choose_budget
+from ebbtide._base.console import Console, UsageError
 from ebbtide._commands.options import Budget, Numa, SpillDir, SpillLimit, origin, refusing_bad_usage
-from ebbtide._console import Console, UsageError
-from ebbtide._limits import detect_limits
-from ebbtide._numa_node import choose_numa_node
-from ebbtide._preload import inherited_environment
-from ebbtide._settings import Settings
-from ebbtide._spill_dir import choose_spill_dir, choose_spill_limit
-from ebbtide._stats_file import choose_stats_path
+from ebbtide._launcher.budget import choose_budget
+from ebbtide._launcher.preload import inherited_environment
+from ebbtide._launcher.settings import Settings
+from ebbtide._launcher.stats_file import choose_stats_path
+from ebbtide._system.limits import detect_limits
+from ebbtide._system.numa_nodes import choose_numa_node
+from ebbtide._system.spill_dir import choose_spill_dir, choose_spill_limit
 
 _PROGRAM = "ebbtide.program"
 _PROGRAM_FORMS = "(SCRIPT | -m MODULE | -c CODE | -- COMMAND) [ARGS]..."
@@ -110,7 +110,7 @@ def _choose_trace_path(request: str | None, option: str) -> str | None:
     """Spares what is no trace, such as a script that was taken for the option's value."""
     if (path := choose_stats_path(request, option)) is None:
         return None
-    from ebbtide._trace import MAGIC
+    from ebbtide._tracing.trace_file import MAGIC
 
     with contextlib.suppress(OSError), open(path, "rb") as file:
         if not MAGIC.startswith(file.read(len(MAGIC))):

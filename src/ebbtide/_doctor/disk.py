@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-from ebbtide._disk_speed import DiskSpeed, measure_disk
+from ebbtide._base.procfs import read_mounts
+from ebbtide._base.sizes import GIB, MIB, format_size
 from ebbtide._doctor.finding import Finding
-from ebbtide._procfs import read_mounts
-from ebbtide._sizes import GIB, MIB, format_size
-from ebbtide._spill_dir import is_remote, mount_of
+from ebbtide._system.disk_speed import DiskSpeed, measure_disk
+from ebbtide._system.spill_dir import is_remote, mount_of
 
 _SLOW_BYTES_PER_SECOND = 200 * MIB
 _LITTLE_ROOM = GIB

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-import ebbtide
+from ebbtide._base.errors import Error
 from ebbtide._doctor.finding import Finding
 
 _LIBRARIES = {"cuda:0": "libcuda.so.1", "ascend:0": "libascendcl.so", "gmem": "libgmem.so"}
@@ -47,14 +47,16 @@ def _probe(device: str) -> None:
     except OSError as error:
         is_absent = str(error).startswith(f"{library}: cannot open shared object")
         sys.exit(_ABSENT if is_absent else f"{library} does not load: {error}")
+    from ebbtide._library.device import Device  # loads NumPy, so only once there is a driver
+
     warnings.simplefilter("error", RuntimeWarning)  # a fallback to host memory is a failure here
     try:
         with (
-            ebbtide.Device(device, budget="32MiB") as opened,
+            Device(device, budget="32MiB") as opened,
             opened.pin(write=[opened.allocate(1)]),
         ):
             pass
-    except (ebbtide.Error, RuntimeWarning) as error:
+    except (Error, RuntimeWarning) as error:
         sys.exit(str(error))
 
 

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 from typing import Self
 
-from ebbtide._console import UsageError
+from ebbtide._base.console import UsageError
 
 
 class Verdict(enum.StrEnum):

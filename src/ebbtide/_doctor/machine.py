@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import ebbtide
-from ebbtide._console import UsageError
+from ebbtide._base.console import UsageError
+from ebbtide._base.procfs import PROC, read_counter, read_text
+from ebbtide._base.sizes import format_size
 from ebbtide._doctor.finding import Finding
-from ebbtide._limits import MemoryLimits
-from ebbtide._preload import find_guest
-from ebbtide._procfs import PROC, read_counter, read_text
-from ebbtide._sizes import format_size
-from ebbtide.numa import Node
+from ebbtide._launcher.preload import find_guest
+from ebbtide._system.limits import MemoryLimits
+from ebbtide._system.numa_nodes import Node
 
 _HUGE_PAGE_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _SYSTEM_PRELOAD = Path("/etc/ld.so.preload")

@@ -8,9 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ebbtide._doctor import patient
+from ebbtide._base.sizes import MIB, format_size
+from ebbtide._doctor import test_job
 from ebbtide._doctor.finding import Finding
-from ebbtide._sizes import MIB, format_size
 
 _BUDGET = 96 * MIB
 _PATIENCE_SECONDS = 120
@@ -22,7 +22,7 @@ def check_round_trip(spill_dir: Path, numa_node: int | None) -> Finding:
     try:
         with tempfile.TemporaryDirectory(dir=spill_dir) as scratch:
             stats_path = Path(scratch, "stats.json")
-            job = _run_patient(spill_dir, numa_node, stats_path)
+            job = _run_test_job(spill_dir, numa_node, stats_path)
             stats = json.loads(stats_path.read_text()) if job.returncode == 0 else {}
     except subprocess.TimeoutExpired:
         detail = f"a small job did not end within {_PATIENCE_SECONDS} s"
@@ -31,7 +31,7 @@ def check_round_trip(spill_dir: Path, numa_node: int | None) -> Finding:
         detail = f"cannot work in {spill_dir}: {error.strerror}"
         return Finding.error(_TOPIC, detail, "point --spill-dir at another disk")
 
-    held = format_size(patient.BLOCKS * patient.BLOCK_BYTES)
+    held = format_size(test_job.BLOCKS * test_job.BLOCK_BYTES)
     if job.returncode != 0:
         return _explain(job, held)
     if not (stats["preloaded"] and stats["spill_read_bytes"]):
@@ -51,7 +51,7 @@ def check_round_trip(spill_dir: Path, numa_node: int | None) -> Finding:
     return Finding.ok(_TOPIC, f"{held} went through a budget of {budget} and came back intact")
 
 
-def _run_patient(
+def _run_test_job(
     spill_dir: Path, numa_node: int | None, stats_path: Path
 ) -> subprocess.CompletedProcess[str]:
     flags = [f"--budget={_BUDGET}", f"--spill-dir={spill_dir}", f"--stats={stats_path}", "--quiet"]
@@ -59,7 +59,7 @@ def _run_patient(
         flags.append(f"--numa={numa_node}")
     python = [sys.executable, "-P", "-m"]
     return subprocess.run(
-        [*python, "ebbtide", "run", *flags, "--", *python, patient.__name__],
+        [*python, "ebbtide", "run", *flags, "--", *python, test_job.__name__],
         # The user's own stats and trace files are not for this job.
         env={name: value for name, value in os.environ.items() if not name.startswith("EBBTIDE_")},
         stdin=subprocess.DEVNULL,

@@ -8,7 +8,7 @@ import runpy
 import threading
 import time
 
-from ebbtide._procfs import PROC, read_counter
+from ebbtide._base.procfs import PROC, read_counter
 
 
 def _launchers_parent() -> int | None:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ebbtide._console import UsageError
+from ebbtide._base.console import UsageError
 
 _KERNEL_MODULE = "ebbtide._notebook.kernel"
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]*", re.ASCII | re.IGNORECASE)

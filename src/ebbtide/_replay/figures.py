@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebbtide._console import UsageError
+from ebbtide._base.console import UsageError
+from ebbtide._base.sizes import format_size
 from ebbtide._replay.allocations import Allocations
 from ebbtide._replay.placement import place
-from ebbtide._sizes import format_size
 
 FORMAT_VERSION = 1
 

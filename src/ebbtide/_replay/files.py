@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ebbtide._console import Console, UsageError
+from ebbtide._base.console import Console, UsageError
+from ebbtide._base.sizes import MIB, format_size
 from ebbtide._replay.allocations import LARGEST_FILE, Allocations, BadInputError
 from ebbtide._replay.csv_reader import read_csv
 from ebbtide._replay.snapshot_reader import read_snapshot
 from ebbtide._replay.trace_reader import Recording, read_recording
-from ebbtide._sizes import MIB, format_size
-from ebbtide._trace import MAGIC, Trace, TraceError
+from ebbtide._tracing.trace_file import MAGIC, Trace, TraceError
 
 _NO_DEVICES = "only a memory snapshot has devices; leave out --device"
 _PACKED = {

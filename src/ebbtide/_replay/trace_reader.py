@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebbtide._events import EVENT, Kind, unpack
+from ebbtide._base.sizes import TIB
 from ebbtide._replay.allocations import Allocations, BadInputError, Column, require_at_most
 from ebbtide._replay.sites import Site, parse_site
-from ebbtide._sizes import TIB
-from ebbtide._trace import Batch, Trace
+from ebbtide._tracing.events import EVENT, Kind, unpack
+from ebbtide._tracing.trace_file import Batch, Trace
 
 MOST_EVENTS = 50_000_000
 MOST_SAMPLES = 10_000_000

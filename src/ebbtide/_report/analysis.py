@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ebbtide._budget import SMALLEST_BUDGET
-from ebbtide._console import UsageError
-from ebbtide._disk_speed import DiskSpeed, measure_disk
+from ebbtide._base.console import UsageError
+from ebbtide._base.sizes import MIB, format_size
+from ebbtide._launcher.budget import SMALLEST_BUDGET
+from ebbtide._planning.simulator import Simulator, Traffic
 from ebbtide._replay.files import blaming, open_recording
 from ebbtide._replay.placement import place
 from ebbtide._replay.trace_reader import Recording
 from ebbtide._report.curve import Curve, Pace, draw_curve
 from ebbtide._report.holders import Holder, Holdings
 from ebbtide._report.timeline import Timeline, number_in
-from ebbtide._simulator import Simulator, Traffic
-from ebbtide._sizes import MIB, format_size
-from ebbtide._spill_dir import choose_spill_dir
+from ebbtide._system.disk_speed import DiskSpeed, measure_disk
+from ebbtide._system.spill_dir import choose_spill_dir
 
 FORMAT_VERSION = 1
 _SLOWEST_DISK = MIB

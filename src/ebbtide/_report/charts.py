@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ebbtide._base.sizes import GIB, MIB
 from ebbtide._report.analysis import Analysis
 from ebbtide._report.timeline import Series, highest_of_each_stretch
-from ebbtide._sizes import GIB, MIB
 
 Figure = dict[str, Any]
 

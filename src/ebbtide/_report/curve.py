@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
-from ebbtide._budget import SMALLEST_BUDGET
-from ebbtide._disk_speed import DiskSpeed
-from ebbtide._geometry import headroom_for
-from ebbtide._simulator import Traffic
-from ebbtide._sizes import MIB
+from ebbtide._base.sizes import MIB
+from ebbtide._launcher.budget import SMALLEST_BUDGET
+from ebbtide._planning.simulator import Traffic
+from ebbtide._system.disk_speed import DiskSpeed
+from ebbtide._system.geometry import headroom_for
 
 TOLERABLE_SLOWDOWN = 1.1
 _GRID_POINTS = 9

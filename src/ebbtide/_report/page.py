@@ -9,11 +9,11 @@ import plotly.io  # type: ignore[import-untyped]
 import plotly.offline  # type: ignore[import-untyped]
 
 import ebbtide
-from ebbtide._console import printable
+from ebbtide._base.console import printable
+from ebbtide._base.sizes import format_size
 from ebbtide._report import charts, wording
 from ebbtide._report.analysis import Analysis
 from ebbtide._report.holders import Holder
-from ebbtide._sizes import format_size
 
 _CHART_OPTIONS = {"displaylogo": False, "modeBarButtons": [["zoom2d", "pan2d", "resetScale2d"]]}
 

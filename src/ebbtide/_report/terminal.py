@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.table import Table
 
+from ebbtide._base.sizes import format_size
 from ebbtide._report import wording
 from ebbtide._report.analysis import Analysis
-from ebbtide._sizes import format_size
 
 _HOLDERS_SHOWN = 8
 _UNWRAPPED = 1000

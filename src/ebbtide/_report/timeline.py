@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ebbtide._trace import Sample, Trace
+from ebbtide._tracing.trace_file import Sample, Trace
 
 Series = NDArray[np.float64]
 

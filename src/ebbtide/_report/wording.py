@@ -2,12 +2,12 @@
 
 from pathlib import PurePosixPath
 
-from ebbtide._console import printable
+from ebbtide._base.console import printable
+from ebbtide._base.sizes import GIB, MIB, format_size
 from ebbtide._replay.sites import Frame
 from ebbtide._report.analysis import Analysis, Run
 from ebbtide._report.curve import TOLERABLE_SLOWDOWN, Point
 from ebbtide._report.holders import Holder
-from ebbtide._sizes import GIB, MIB, format_size
 
 CURVE_COLUMNS = ("budget", "written", "read", "time", "slowdown", "")
 _LONGEST_COMMAND = 160

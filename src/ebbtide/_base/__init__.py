@@ -1,0 +1,1 @@
+"""Sizes, /proc files, messages and exceptions, which every layer uses."""

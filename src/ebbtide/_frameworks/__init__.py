@@ -1,0 +1,1 @@
+"""Connects the library to the allocators and graphs of array frameworks."""

@@ -1,0 +1,118 @@
+"""The devices that frameworks allocate from. A process has one set, which all frameworks share."""
+
+import functools
+import os
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from ebbtide import _plugins
+from ebbtide._base.errors import Error
+from ebbtide._base.sizes import TIB
+from ebbtide._base.totals import Stats
+from ebbtide._frameworks.learner import Learner
+from ebbtide._library.arguments import Size, to_bytes, to_count
+from ebbtide._library.device import Device
+
+# What a framework's pluggable allocator is made from.
+ENTRY_POINTS = (_plugins.__file__, "ebbtide_allocate", "ebbtide_free")
+
+
+@dataclass(eq=False)
+class Served:
+    index: int
+    device: Device
+    allocator: _plugins.Allocator
+    full_budget: int
+
+    @functools.cached_property
+    def learner(self) -> Learner:
+        """Learning starts with the first operator that is pinned."""
+        return Learner(self.device._engine)
+
+
+class Devices:
+    """Opens each device when a framework first uses it: a context on each would waste memory."""
+
+    def __init__(self) -> None:
+        self.served: tuple[Served, ...] = ()
+        self.offload_budget: Size | None = None
+        self._kind: str | None = None
+        self._options: dict[str, Any] = {}
+        self._lock = threading.RLock()
+
+    def configure(self, kind: str, **options: Any) -> None:
+        """Chooses how devices open. `options` are those of `Device`; None leaves one as it is."""
+        with self._lock:
+            if self._kind not in (None, kind):
+                raise Error(f"this process allocates on {self._kind} already, so not on {kind}")
+            given = {name: value for name, value in options.items() if value is not None}
+            for name, value in given.items():
+                if name != "spill_dir":
+                    to_bytes(value, name, whole=TIB)  # now, and not at the first allocation
+                if self.served and self._options.get(name) != value:
+                    raise Error(f"{name} can be chosen only before a device's first allocation")
+            self._kind = kind
+            self._options |= given
+            _plugins.set_opener(self.open)
+
+    def is_chosen(self, option: str) -> bool:
+        return bool(self.served) or option in self._options
+
+    def open(self, index: int) -> Served:
+        for served in self.served:
+            if served.index == index:
+                return served
+        with self._lock:
+            if any(served.index == index for served in self.served):
+                return self.open(index)
+            if self._kind is None:
+                raise Error("ebbtide is not this framework's allocator yet: call install() first")
+            name = f"{self._kind}:{index}"
+            device = Device(name, **self._options)
+            full_budget = device.budget
+            if self.offload_budget is not None:
+                device.budget = _limited(self.offload_budget, full_budget)
+            allocator = _plugins.attach(index, device._engine.share(), name)
+            served = Served(index, device, allocator, full_budget)
+            self.served += (served,)
+            if self.offload_budget is not None:
+                allocator.start_paging([])
+            return served
+
+    def stats(self, index: int) -> Stats:
+        return self.open(to_count(index, "device")).device.stats()
+
+    def start_offloading(self, budget: Size, tensors: list[int]) -> None:
+        """`tensors` are the addresses of blocks that only operators use."""
+        with self._lock:
+            self.offload_budget = budget
+            for served in self.served:
+                served.allocator.start_paging(tensors)
+                served.device.budget = _limited(budget, served.full_budget)
+
+    def stop_offloading(self) -> bool:
+        """Makes every block resident again. False, with offloading still on, if some do not fit."""
+        with self._lock:
+            for served in self.served:
+                served.device.budget = served.full_budget
+            if all(served.allocator.stop_paging() for served in self.served):
+                self.offload_budget = None
+                return True
+            for served in self.served:
+                served.allocator.start_paging([])
+            return False
+
+    def _leave_to_parent(self) -> None:
+        """A forked child, such as a data loader's worker, cannot use the devices."""
+        self._inherited = self.served
+        self.served, self.offload_budget = (), None
+        self._lock = threading.RLock()
+
+
+def _limited(budget: Size, full_budget: int) -> int:
+    return min(to_bytes(budget, "budget", whole=full_budget), full_budget)
+
+
+devices = Devices()
+os.register_at_fork(after_in_child=devices._leave_to_parent)

@@ -1,0 +1,1 @@
+"""Pins the tensors of each PyTorch operator, for `ebbtide.torch`."""

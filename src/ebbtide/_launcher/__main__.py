@@ -1,0 +1,196 @@
+"""Runs one job from start to end, as the parent of its processes.
+
+This is a program of its own, and imports nothing heavy: its memory counts against the budget.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence, Set
+from pathlib import Path
+
+from ebbtide._base.console import EXIT_USAGE, Console, UsageError
+from ebbtide._base.sizes import format_size
+from ebbtide._launcher.child import (
+    Child,
+    exit_like,
+    inheritable_descriptors,
+    release_descriptors,
+    replace_launcher,
+    reserve_standard_descriptors,
+)
+from ebbtide._launcher.job import Job
+from ebbtide._launcher.journals import Journals
+from ebbtide._launcher.monitor import Monitor
+from ebbtide._launcher.preload import find_guest, inherited_environment, with_guest
+from ebbtide._launcher.settings import Settings
+from ebbtide._launcher.stats_file import StatsFile
+from ebbtide._launcher.status_line import StatusLine
+from ebbtide._system.limits import CgroupLimit, detect_limits
+from ebbtide._system.nesting import enclosing_budget
+from ebbtide._tracing.events import microseconds_now
+from ebbtide._tracing.trace_file import TraceWriter
+
+EXIT_STOPPED = 74
+EXIT_NOT_EXECUTABLE = 126
+EXIT_NOT_FOUND = 127
+
+# A process that waits on a dead disk does not die even of SIGKILL.
+_KILL_PATIENCE_SECONDS = 10
+# Signals are relayed even if the other duties take all the time.
+_SHORTEST_ATTENDANCE_SECONDS = 0.005
+
+
+def main() -> None:
+    """The arguments are the settings, and then the command."""
+    settings = Settings.from_json(sys.argv[1])
+    console = Console(settings.quiet)
+    if (outer := enclosing_budget()) is not None and outer <= settings.budget:
+        exit_like(_run_in_enclosing_job(sys.argv[2:], outer, console))
+    reserve_standard_descriptors()
+    try:
+        status = _launch(sys.argv[2:], settings, console)
+    except UsageError as error:
+        console.error(str(error))
+        status = EXIT_USAGE
+    exit_like(status)
+
+
+def _run_in_enclosing_job(command: Sequence[str], budget: int, console: Console) -> int:
+    """A second job of that size would break the first one's budget. Returns only on failure."""
+    console.notice(
+        f"already in a job with a budget of {format_size(budget)}: the program becomes part of "
+        "it, and that job's options apply"
+    )
+    try:
+        replace_launcher(command, inherited_environment())
+    except OSError as error:
+        return _report_unstartable(command[0], error, console)
+
+
+def _launch(command: Sequence[str], settings: Settings, console: Console) -> int:
+    """Returns the job's exit status, or minus the signal that ended it."""
+    descriptors = inheritable_descriptors()
+    environment = with_guest(inherited_environment(), find_guest())
+    # joblib hands large arrays to its workers through /dev/shm, which cannot be paged.
+    environment.setdefault("JOBLIB_TEMP_FOLDER", settings.spill_dir)
+    cgroup = detect_limits().cgroup
+    with _open_job(settings, cgroup) as job, contextlib.ExitStack() as cleanup:
+        job.survey()
+        # Children that we have from an `exec ebbtide run`, such as the tee of a log.
+        bystanders = set(job.list_processes())
+        monitor = Monitor(
+            job,
+            spill_dir=Path(settings.spill_dir),
+            cgroup=cgroup,
+            environment=environment,
+            console=console,
+        )
+        journals = Journals(job, _open_trace(command, settings, job, console))
+        try:
+            child = Child(command, environment | job.environment)
+        except OSError as error:
+            return _report_unstartable(command[0], error, console)
+        cleanup.callback(child.close)
+        release_descriptors(descriptors)
+        if settings.stats_path is not None:
+            stats_file = StatsFile(Path(settings.stats_path), console)
+            cleanup.enter_context(stats_file.kept_current(monitor.snapshot))
+        with StatusLine(quiet=settings.quiet) as line:
+            status = _supervise(job, child, monitor, journals, line, bystanders)
+        monitor.conclude(status)
+        journals.conclude(monitor.snapshot())
+        return status
+
+
+def _open_job(settings: Settings, cgroup: CgroupLimit | None) -> Job:
+    try:
+        return Job(
+            budget=settings.budget,
+            spill_dir=Path(settings.spill_dir),
+            spill_limit=settings.spill_limit,
+            torture=settings.torture,
+            numa_node=settings.numa_node,
+            tracing=settings.trace_path is not None,
+            cgroup=cgroup,
+        )
+    except OSError as error:
+        raise UsageError(
+            f"cannot set up spilling in {settings.spill_dir}: {error.strerror or error}; "
+            "choose another directory with --spill-dir"
+        ) from None
+
+
+def _open_trace(
+    command: Sequence[str], settings: Settings, job: Job, console: Console
+) -> TraceWriter | None:
+    if settings.trace_path is None:
+        return None
+    header = {
+        "command": command,
+        "budget_bytes": settings.budget,
+        "page_size": job.page_size,
+        "spill_dir": settings.spill_dir,
+        "microseconds": microseconds_now(),
+        "unix_seconds": int(time.time()),
+    }
+    try:
+        return TraceWriter(Path(settings.trace_path), header, console)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {settings.trace_path}: {error.strerror}; give --trace another file"
+        ) from None
+
+
+def _report_unstartable(name: str, error: OSError, console: Console) -> int:
+    if not isinstance(error, FileNotFoundError):
+        console.error(f"{name}: {error.strerror}")
+        return EXIT_NOT_EXECUTABLE
+    reason = error.strerror if "/" in name else "command not found"
+    remedy = "; to run a Python script, leave out the --" if name.endswith(".py") else ""
+    console.error(f"{name}: {reason}{remedy}")
+    return EXIT_NOT_FOUND
+
+
+def _supervise(
+    job: Job,
+    child: Child,
+    monitor: Monitor,
+    journals: Journals,
+    line: StatusLine,
+    bystanders: Set[int],
+) -> int:
+    next_survey = 0.0
+    while not job.stopped:
+        if child.status is not None:
+            return child.status
+        if time.monotonic() >= next_survey:
+            next_survey = job.survey() + time.monotonic()
+            line.update(monitor.observe())
+        pause = min(journals.attend(), next_survey - time.monotonic())
+        child.attend(max(pause, _SHORTEST_ATTENDANCE_SECONDS), before_suspending=line.hide)
+    line.hide()
+    Console(quiet=False).notice(f"stopped: {job.stop_reason}")
+    _end_tree(job, child, bystanders)
+    return EXIT_STOPPED
+
+
+def _end_tree(job: Job, child: Child, bystanders: Set[int]) -> None:
+    """Repeats until nobody is left, since a process may fork just before it is killed."""
+    child.kill()
+    deadline = time.monotonic() + _KILL_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        child.reap()
+        survivors = set(job.list_processes()) - bystanders
+        if not survivors:
+            return
+        for pid in survivors:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    main()

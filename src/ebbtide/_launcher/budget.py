@@ -1,0 +1,56 @@
+"""Turns what the user asked for into the job's budget."""
+
+from ebbtide._base.console import Console, UsageError
+from ebbtide._base.sizes import MIB, format_size, parse_size
+from ebbtide._system.limits import MemoryLimits
+from ebbtide._system.nesting import enclosing_budget
+
+SMALLEST_BUDGET = 64 * MIB
+
+
+def choose_budget(request: str | None, option: str, limits: MemoryLimits, console: Console) -> int:
+    """`option` is the flag or variable that `request` came from."""
+    if limits.cgroup is not None:
+        default = ceiling = limits.cgroup.limit
+        default_name = ceiling_name = f"the memory limit of cgroup {limits.cgroup.directory}"
+    else:
+        default, default_name = limits.available, "the available memory"
+        ceiling, ceiling_name = limits.installed, "the machine's memory"
+    if (outer := enclosing_budget()) is not None:
+        default = outer
+
+    if request is None:
+        _require_room(default, default_name)
+        return default
+    budget = _parse_budget(request, option, default)
+    if budget <= ceiling:
+        return budget
+    _require_room(ceiling, ceiling_name)
+    console.notice(
+        f"budget lowered from {format_size(budget)} to {format_size(ceiling)}, {ceiling_name}"
+    )
+    return ceiling
+
+
+def _parse_budget(request: str, option: str, whole: int) -> int:
+    try:
+        budget = parse_size(request, whole=whole)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None
+    if budget < SMALLEST_BUDGET:
+        remedy = f"give at least {SMALLEST_BUDGET // MIB}M"
+        if request.strip().isdigit() and SMALLEST_BUDGET <= budget * MIB <= whole:
+            remedy = f"a number without a unit is bytes, so did you mean {budget}M?"
+        raise UsageError(
+            f"{option}: {request!r} is too small: it is {format_size(budget)}, and the smallest "
+            f"budget is {format_size(SMALLEST_BUDGET)}; {remedy}"
+        )
+    return budget
+
+
+def _require_room(size: int, name: str) -> None:
+    if size < SMALLEST_BUDGET:
+        raise UsageError(
+            f"{name} is {format_size(size)}, and the smallest budget is "
+            f"{format_size(SMALLEST_BUDGET)}; give the job more memory"
+        )

@@ -1,0 +1,221 @@
+"""A job's shared state, as its launcher owns it: the ledger, the spill file and the totals."""
+
+import os
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from ebbtide import _core
+from ebbtide._base.procfs import PROC
+from ebbtide._base.sizes import KIB
+from ebbtide._launcher.mapping_census import MappingCensus
+from ebbtide._launcher.meter import JobMeter
+from ebbtide._launcher.paused import PausedProcesses
+from ebbtide._system import geometry
+from ebbtide._system.capabilities import probe_capabilities
+from ebbtide._system.limits import CgroupLimit
+from ebbtide._tracing.events import microseconds_now
+
+_SMALLEST_MANAGED = 64 * KIB
+_TORTURE_SMALLEST_MANAGED = 2 * KIB
+_TORTURE_PAGE_SIZE = max(16 * KIB, os.sysconf("SC_PAGE_SIZE"))
+_MOST_PROCESSES = 1024
+_SPARE_SHARES = 4096
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
+# Each survey takes a core from the job, so they are spaced by what they are measured to cost.
+_PAUSE_PER_SURVEY_SECOND = 50
+_DISK_CHECK_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class JobStats:
+    budget_bytes: int
+    budget_held: bool
+    headroom_bytes: int
+    job_bytes: int
+    peak_job_bytes: int
+    resident_bytes: int
+    unpageable_bytes: int
+    peak_unpageable_bytes: int
+    peak_live_bytes: int
+    spill_read_bytes: int
+    spill_written_bytes: int
+    peak_spill_bytes: int
+    faults: int
+    stall_seconds: float
+    preloaded: bool
+    processes: int
+
+
+class Job:
+    """Raises OSError if the spill file or the ledger cannot be made."""
+
+    def __init__(
+        self,
+        *,
+        budget: int,
+        spill_dir: Path,
+        spill_limit: int | None,
+        torture: bool = False,
+        numa_node: int | None = None,
+        tracing: bool = False,
+        cgroup: CgroupLimit | None = None,
+    ) -> None:
+        self._budget = budget
+        self._headroom = geometry.headroom_for(budget)
+        self.page_size = _TORTURE_PAGE_SIZE if torture else geometry.page_size_for(budget)
+        self._slots = geometry.slots_for(spill_dir, spill_limit, self.page_size)
+        self._spill = tempfile.TemporaryFile(dir=spill_dir, buffering=0)  # noqa: SIM115
+        self._journals = os.memfd_create("ebbtide-journals")
+        self.journal_count = geometry.journals_for(_MOST_PROCESSES, _core.JOURNAL_BYTES)
+        os.ftruncate(self._journals, self.journal_count * _core.JOURNAL_BYTES)
+        self.journals_path = _path_for_children(self._journals)
+        settings = _core.JobSettings()
+        settings.max_budget = budget
+        settings.page_size = self.page_size
+        settings.rows = _MOST_PROCESSES
+        settings.slots = self._slots
+        settings.shares = _SPARE_SHARES + 2 * budget // self.page_size
+        settings.numa_node = -1 if numa_node is None else numa_node
+        settings.tracing = tracing
+        settings.subpage_size, settings.max_subpages = geometry.pieces_for(budget, self.page_size)
+        settings.capabilities = probe_capabilities()
+        settings.journals_path = os.fsencode(self.journals_path)
+        settings.spill_path = os.fsencode(_path_for_children(self._spill.fileno()))
+        settings.spill_directory = os.fsencode(spill_dir)
+        if torture:
+            _page_all_the_time(settings)
+        self._ledger = _core.Ledger(settings)
+        self._ledger.set_budget(budget, self._headroom)
+        ledger = self._ledger.fileno()
+        smallest = _TORTURE_SMALLEST_MANAGED if torture else _SMALLEST_MANAGED
+        self.environment = {
+            "EBBTIDE_JOB": f"{os.fstat(ledger).st_ino}:{smallest}:{_path_for_children(ledger)}"
+        }
+        self._meter = JobMeter(self._ledger, budget, self._headroom, cgroup)
+        self._census = MappingCensus(self._ledger)
+        self._paused = PausedProcesses(self._ledger)
+        self._disk_checked = -_DISK_CHECK_SECONDS
+        self._tree_due = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._spill.close()
+        os.close(self._journals)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a process has had to stop."""
+        return self._ledger.stopped
+
+    @property
+    def stop_reason(self) -> str:
+        return os.fsdecode(self._ledger.stop_line).removeprefix("ebbtide: stopped: ")
+
+    @property
+    def rows(self) -> int:
+        """How many rows of the ledger processes have held."""
+        return self._ledger.rows_ever
+
+    @property
+    def paging_block_bytes(self) -> int:
+        return self._ledger.paging_block_bytes
+
+    def is_held(self, row: int) -> bool:
+        return self._ledger.is_taken(row)
+
+    def sample(self) -> dict[str, int]:
+        """The job's state, for a trace."""
+        ledger = self._ledger
+        return {
+            "microseconds": microseconds_now(),
+            "job_bytes": self._meter.job_bytes,
+            "resident_bytes": ledger.resident_bytes,
+            "unpageable_bytes": self._meter.unpageable_bytes,
+            "live_bytes": ledger.live_bytes,
+            "spilled_bytes": ledger.slots_claimed * self.page_size,
+            "spill_read_bytes": ledger.spill_read_bytes,
+            "spill_written_bytes": ledger.spill_written_bytes,
+            "stall_microseconds": ledger.stall_nanoseconds // 1000,
+        }
+
+    @property
+    def tracing_refusal(self) -> str | None:
+        """Why a paused process could not be made to give up its memory, if that has happened."""
+        return self._paused.refusal
+
+    def pids(self) -> list[int]:
+        """As last listed."""
+        return self._meter.tree.pids()
+
+    def list_processes(self) -> list[int]:
+        self._meter.tree.refresh()
+        return self.pids()
+
+    def survey(self) -> float:
+        """Tells the processes what they cannot see of the job. Returns the pause until the next."""
+        self._ledger.reap()
+        self._check_disk()
+        self._census.take_if_due()
+        started = time.thread_time()
+        if self._meter.cgroup_suffices and time.monotonic() < self._tree_due:
+            self._meter.read_cgroup()
+            pause = self._pause_after(time.thread_time() - started)
+        else:
+            self._meter.read_tree()
+            spent = time.thread_time() - started
+            self._tree_due = time.monotonic() + spent * _PAUSE_PER_SURVEY_SECOND
+            pause = self._pause_after(spent)
+        return 0 if self._paused.attend() else pause
+
+    def _pause_after(self, seconds_spent: float) -> float:
+        pause = seconds_spent * _PAUSE_PER_SURVEY_SECOND
+        if 2 * self._meter.job_bytes < self._budget:
+            pause *= 4
+        return min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def stats(self) -> JobStats:
+        ledger = self._ledger
+        peak = max(self._meter.peak_job_bytes, ledger.peak_counted_bytes + self._meter.own_bytes)
+        return JobStats(
+            budget_bytes=self._budget,
+            budget_held=peak <= self._budget,
+            headroom_bytes=self._headroom,
+            job_bytes=self._meter.job_bytes,
+            peak_job_bytes=peak,
+            resident_bytes=ledger.resident_bytes,
+            unpageable_bytes=self._meter.unpageable_bytes,
+            peak_unpageable_bytes=self._meter.peak_unpageable_bytes,
+            peak_live_bytes=ledger.peak_live_bytes,
+            spill_read_bytes=ledger.spill_read_bytes,
+            spill_written_bytes=ledger.spill_written_bytes,
+            peak_spill_bytes=ledger.slots_ever * self.page_size,
+            faults=ledger.faults,
+            stall_seconds=round(ledger.stall_nanoseconds / 1e9, 3),
+            preloaded=ledger.preloaded,
+            processes=ledger.processes,
+        )
+
+    def _check_disk(self) -> None:
+        if time.monotonic() - self._disk_checked >= _DISK_CHECK_SECONDS:
+            self._disk_checked = time.monotonic()
+            most = self._slots * self.page_size
+            self._ledger.set_spill_capacity(geometry.spill_capacity(self._spill.fileno(), most))
+
+
+def _page_all_the_time(settings: _core.JobSettings) -> None:
+    settings.shares = _SPARE_SHARES
+    settings.max_loose_frames = 1024
+    settings.max_transfer_pin_bytes = 0
+    settings.shortest_round = _core.LONGEST_ROUND_NANOSECONDS // 5
+    settings.evicts_at_each_allocation = settings.spills_to_page_cache = True
+
+
+def _path_for_children(descriptor: int) -> Path:
+    """Opens the file in any process of the job, which so needs to inherit no descriptor."""
+    return (PROC / "self").resolve() / "fd" / str(descriptor)

@@ -1,0 +1,99 @@
+"""Measures the whole job, and tells its processes what they cannot see of it."""
+
+import time
+
+from ebbtide import _core
+from ebbtide._base.procfs import PROC, read_counter
+from ebbtide._base.sizes import KIB
+from ebbtide._launcher.memory_files import SharedMemoryTally
+from ebbtide._launcher.survey import ProcessTree
+from ebbtide._system.limits import CgroupLimit
+
+_STEADYING_SECONDS = 1
+_FEW_PROCESSES = 2  # the program and the launcher's witness
+
+
+class JobMeter:
+    """Adds up the job's processes, and checks the sum against the cgroup's own counter."""
+
+    def __init__(
+        self, ledger: _core.Ledger, budget: int, headroom: int, cgroup: CgroupLimit | None
+    ) -> None:
+        self._ledger = ledger
+        self._cgroup = cgroup
+        self._slack = 0 if cgroup is None else cgroup.limit - budget
+        # Then the counter alone keeps the budget, and it is far quicker to read than the tree.
+        self.cgroup_suffices = cgroup is not None and self._slack <= headroom // 8
+        self.tree = ProcessTree()
+        self._shared = SharedMemoryTally(self._metered_shared_bytes())
+        self._unseen: list[tuple[float, int]] = []
+        self._unseen_in_tree = 0
+        own = self.tree.measure()
+        self._kernel_bytes = own.kernel
+        self.own_bytes = own.anonymous + own.shared + own.kernel
+        self.job_bytes = self.peak_job_bytes = self.own_bytes
+        self.unpageable_bytes = self.peak_unpageable_bytes = self.own_bytes
+        self._latest_unpageable = self.own_bytes
+
+    def read_cgroup(self) -> None:
+        self._ledger.begin_survey()
+        self._publish(self._unseen_in_cgroup())
+
+    def read_tree(self) -> None:
+        ledger = self._ledger
+        pids = self.tree.pids()
+        ledger.begin_survey()
+        counted, resident = ledger.counted_bytes, ledger.resident_bytes
+        total = self._tree_bytes()
+        unseen = total - (counted + ledger.counted_bytes) // 2
+        resident = max(resident, ledger.resident_bytes)
+        self.tree.refresh()
+        if self.tree.pids() == pids:
+            self._unseen_in_tree = unseen
+            self._record(total, resident)
+        else:
+            # A fork or an exit has moved memory between the terms of the sum, which then misses
+            # some. It can still show growth.
+            self._unseen_in_tree = max(self._unseen_in_tree, unseen)
+        if self.cgroup_suffices:
+            self.read_cgroup()
+        else:
+            self._publish(max(self._unseen_in_tree, self._unseen_in_cgroup()))
+
+    def _tree_bytes(self) -> int:
+        reported, is_filling = self._ledger.shared_memory_added, self._ledger.has_claims
+        self._shared.update(reported, self._metered_shared_bytes(), is_filling=is_filling)
+        memory = self.tree.measure()
+        self._kernel_bytes = memory.kernel
+        return memory.anonymous + max(memory.shared, self._shared.bytes) + memory.kernel
+
+    def _metered_shared_bytes(self) -> int:
+        if self._cgroup is not None:
+            return self._cgroup.shared_memory_bytes()
+        return (read_counter(PROC / "meminfo", "Shmem") or 0) * KIB
+
+    def _unseen_in_cgroup(self) -> int:
+        """Files in tmpfs and other tenants of the cgroup come out of the same limit."""
+        if self._cgroup is None:
+            return 0
+        counted = self._ledger.counted_bytes
+        # The tree's figure for the kernel is an estimate, and may be some forks behind.
+        charged = self._cgroup.unreclaimable_bytes(most_kernel_bytes=4 * self._kernel_bytes)
+        return charged - self._slack - (counted + self._ledger.counted_bytes) // 2
+
+    def _publish(self, unseen: int) -> None:
+        """Frames in transit make each process's count err for a moment, and the errors add up."""
+        now = time.monotonic()
+        window = _STEADYING_SECONDS if len(self.tree.pids()) > _FEW_PROCESSES else 0
+        self._unseen = [(then, size) for then, size in self._unseen if now - then < window]
+        self._unseen.append((now, max(unseen, 0)))
+        self._ledger.end_survey(max(size for _, size in self._unseen))
+
+    def _record(self, total: int, resident: int) -> None:
+        """Processes are read one after another, so only what two surveys agree on is reported."""
+        self.peak_job_bytes = max(self.peak_job_bytes, min(self.job_bytes, total))
+        self.job_bytes = total
+        unpageable = max(total - resident, 0)
+        self.unpageable_bytes = min(self._latest_unpageable, unpageable)
+        self._latest_unpageable = unpageable
+        self.peak_unpageable_bytes = max(self.peak_unpageable_bytes, self.unpageable_bytes)

@@ -1,0 +1,165 @@
+"""Tells the user how the job is doing: warnings while it runs, and a summary at its end."""
+
+import dataclasses
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from ebbtide._base.console import Console
+from ebbtide._base.sizes import format_size
+from ebbtide._launcher.job import Job, JobStats
+from ebbtide._launcher.thrashing import ThrashDetector
+from ebbtide._launcher.unpageable_sources import Suspects
+from ebbtide._system.limits import CgroupLimit
+
+_OOM_CHECK_SECONDS = 0.5
+# Long enough for the loader to finish on a slow network file system.
+_PRELOAD_PATIENCE_SECONDS = 10
+
+
+class Monitor:
+    def __init__(
+        self,
+        job: Job,
+        *,
+        spill_dir: Path,
+        cgroup: CgroupLimit | None,
+        environment: Mapping[str, str],
+        console: Console,
+    ) -> None:
+        self._job = job
+        self._spill_dir = spill_dir
+        self._cgroup = cgroup
+        self._console = console
+        self._started = self._oom_checked = time.monotonic()
+        self._earlier_oom_kills = self._count_oom_kills()
+        self._stats = job.stats()
+        self._suspects = Suspects(job.pids, environment, self._stats.budget_bytes)
+        self._thrashing = ThrashDetector()
+        self._exit_status: int | None = None
+        self._warned_of_room = self._warned_of_preload = self._told_of_oom = False
+        self._warned_of_pause = False
+
+    def snapshot(self) -> dict[str, object]:
+        """The fields of the stats file. Any thread may call it."""
+        return {
+            **dataclasses.asdict(self._stats),
+            "spill_dir": str(self._spill_dir),
+            "elapsed_seconds": round(self._elapsed(), 3),
+            "exit_status": self._exit_status,
+        }
+
+    def observe(self) -> JobStats:
+        """To be called after each survey. Returns what it saw."""
+        self._refresh()
+        self._suspects.observe(self._stats.job_bytes - self._stats.resident_bytes)
+        self._check_room()
+        self._check_paused()
+        block_bytes = self._job.paging_block_bytes
+        if warning := self._thrashing.observe(self._elapsed(), self._stats, block_bytes):
+            self._console.warning(warning)
+        if self._elapsed() > _PRELOAD_PATIENCE_SECONDS:
+            self._check_preload()
+        # A parent may wait for ever on a killed worker, so this cannot be left to the end.
+        if time.monotonic() - self._oom_checked > _OOM_CHECK_SECONDS:
+            self._check_oom_kills()
+        return self._stats
+
+    def conclude(self, status: int) -> None:
+        """`status` is the job's exit status, or minus the signal that ended it."""
+        self._refresh()
+        self._exit_status = status if status >= 0 else 128 - status
+        self._check_oom_kills()
+        if status == -signal.SIGKILL and not self._told_of_oom:
+            self._console.error(
+                "the program was killed by SIGKILL, which is how the kernel and job schedulers "
+                f"answer a lack of memory. {self._holdings()}"
+            )
+        if status >= 0:  # a signal may have come before the loader ran
+            self._check_preload()
+        for line in _summary(self._stats, self._spill_dir, self._elapsed()):
+            self._console.notice(line)
+
+    def _refresh(self) -> None:
+        stats = self._job.stats()
+        # The kernel saw a peak that fell between two surveys.
+        self._stats = dataclasses.replace(stats, budget_held=False) if self._told_of_oom else stats
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def _check_room(self) -> None:
+        stats = self._stats
+        if self._warned_of_room or not stats.preloaded:
+            return
+        if stats.unpageable_bytes + stats.headroom_bytes >= stats.budget_bytes:
+            self._warned_of_room = True
+            self._console.warning(
+                f"{format_size(stats.unpageable_bytes)} cannot be paged, which leaves no room in "
+                f"the budget of {format_size(stats.budget_bytes)}; the job goes on, but may "
+                f"exceed it. Likely source: {self._suspects.likeliest()}, or raise --budget"
+            )
+
+    def _check_paused(self) -> None:
+        if (refusal := self._job.tracing_refusal) and not self._warned_of_pause:
+            self._warned_of_pause = True
+            self._console.warning(
+                "a paused process keeps memory that the others need, since ptrace is refused here "
+                f"({refusal}). The job may exceed its budget; continue the process, "
+                "or raise --budget"
+            )
+
+    def _check_preload(self) -> None:
+        if not self._stats.preloaded and not self._warned_of_preload:
+            self._warned_of_preload = True
+            self._console.warning(
+                "the preload did not take, so nothing is paged and the budget is not enforced. "
+                "The program may be static, set-uid or built for another libc; "
+                "use a build that links glibc dynamically"
+            )
+
+    def _count_oom_kills(self) -> int:
+        return 0 if self._cgroup is None else self._cgroup.oom_kills()
+
+    def _check_oom_kills(self) -> None:
+        self._oom_checked = time.monotonic()
+        if self._cgroup is None or self._told_of_oom:
+            return
+        if self._count_oom_kills() > self._earlier_oom_kills:
+            self._told_of_oom = True
+            self._refresh()
+            self._console.error(
+                "out of memory: the kernel killed a process in the job's cgroup, whose limit is "
+                f"{format_size(self._cgroup.limit)}. {self._holdings()}"
+            )
+
+    def _holdings(self) -> str:
+        stats = self._stats
+        held = (
+            f"As last measured, the job had held up to {format_size(stats.peak_job_bytes)} against "
+            f"a budget of {format_size(stats.budget_bytes)}, and up to "
+            f"{format_size(stats.peak_unpageable_bytes)} of it could not be paged."
+        )
+        # Memory that outgrew the limit between two surveys is not in that figure.
+        if self._told_of_oom or 2 * stats.peak_unpageable_bytes > stats.budget_bytes:
+            return f"{held} Likely source: {self._suspects.likeliest()}, or raise the limit"
+        return f"{held} If memory ran out, raise the limit, or set --budget further below it"
+
+
+def _summary(stats: JobStats, spill_dir: Path, elapsed: float) -> list[str]:
+    cut_short = not stats.budget_held and stats.peak_job_bytes <= stats.budget_bytes
+    memory = (
+        f"peak memory {'over ' if cut_short else ''}{format_size(stats.peak_job_bytes)}, "
+        f"{'within' if stats.budget_held else 'NOT held to'} the budget of "
+        f"{format_size(stats.budget_bytes)}; the program had up to "
+        f"{format_size(stats.peak_live_bytes)} in pageable blocks"
+    )
+    if stats.spill_written_bytes == 0:
+        return [memory, f"nothing spilled in {elapsed:.1f} s"]
+    traffic = (
+        f"spilled {format_size(stats.spill_written_bytes)} to {spill_dir} and read back "
+        f"{format_size(stats.spill_read_bytes)}; threads stalled for {stats.stall_seconds:.1f} s "
+        f"in a run of {elapsed:.1f} s"
+    )
+    return [memory, traffic]

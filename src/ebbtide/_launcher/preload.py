@@ -1,0 +1,98 @@
+"""The environment that puts the guest library into the program."""
+
+import contextlib
+import ctypes
+import os
+import re
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+import ebbtide
+from ebbtide._base.console import UsageError
+from ebbtide._base.procfs import PROC, read_text
+
+_GUEST = "libebbtide.so"
+_CXX_RUNTIME = "libstdc++.so.6"
+_OTHER_ALLOCATORS = re.compile("jemalloc|tcmalloc|mimalloc")
+_SEPARATORS = re.compile("[ :]")
+_UNSPELLABLE = re.compile("[ :$]")  # the loader also expands $LIB and the like
+
+
+def find_guest() -> Path:
+    # An editable install spreads the package over two directories.
+    for directory in ebbtide.__path__:
+        if (guest := Path(directory, _GUEST)).is_file():
+            return guest.absolute()
+    raise UsageError(
+        f"{_GUEST} is missing from {', '.join(ebbtide.__path__)}; install ebbtide again with pip"
+    )
+
+
+def inherited_environment() -> dict[str, str]:
+    """The launcher's environment, without the locale that Python sets for itself at start-up."""
+    environment = dict(os.environ)
+    environment.pop("LC_CTYPE", None)
+    for entry in read_text(PROC / "self/environ").split("\0"):
+        name, _, value = entry.partition("=")
+        if name == "LC_CTYPE":
+            environment[name] = value
+    return environment
+
+
+def with_guest(environment: Mapping[str, str], guest: Path) -> dict[str, str]:
+    ours = [_loadable_name(guest)]
+    inherited = _SEPARATORS.split(environment.get("LD_PRELOAD", ""))
+    theirs = [entry for entry in inherited if entry and Path(entry).name != _GUEST]
+    # These allocators serve operator new without calling malloc, unless libstdc++'s comes first.
+    if any(_OTHER_ALLOCATORS.search(Path(entry).name) for entry in theirs) and _loads(_CXX_RUNTIME):
+        ours.append(_CXX_RUNTIME)
+    return {
+        "ARROW_DEFAULT_MEMORY_POOL": "system",
+        **environment,
+        "LD_PRELOAD": ":".join(ours + theirs),
+    }
+
+
+def _loadable_name(guest: Path) -> str:
+    """LD_PRELOAD has no quoting, so a path that it cannot spell goes by a link.
+
+    The link is left in place, for the processes that outlive the launcher.
+    """
+    if not _UNSPELLABLE.search(str(guest)):
+        return str(guest)
+    parents = dict.fromkeys([os.environ.get("TMPDIR", "/tmp"), "/tmp", "/var/tmp", "/dev/shm"])
+    for parent in parents:
+        if Path(parent).is_absolute() and not _UNSPELLABLE.search(parent):
+            with contextlib.suppress(OSError):
+                return str(_link_to(guest, Path(parent, f"ebbtide-{os.geteuid()}")))
+    raise UsageError(
+        f"LD_PRELOAD cannot name {guest}, because of a space, colon or dollar sign, and no link to "
+        f"it can be made in {', '.join(parents)}; set TMPDIR to a writable directory without those "
+        "characters, or install ebbtide in one"
+    )
+
+
+def _link_to(guest: Path, links: Path) -> Path:
+    # Imported here because few launches get this far, and it is slow to load.
+    import hashlib
+
+    directory = links / hashlib.sha256(os.fsencode(guest)).hexdigest()[:16]
+    for each in (links, directory):
+        each.mkdir(0o755, exist_ok=True)
+        # Whoever can write here chooses the code that the job loads.
+        found = each.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
+            raise PermissionError(f"others can write to {each}")
+    # A new link each time, so that no cleaner of old temporary files takes one that is in use.
+    fresh = directory / os.urandom(8).hex()
+    fresh.symlink_to(guest)
+    return fresh.replace(directory / _GUEST)
+
+
+def _loads(library: str) -> bool:
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True

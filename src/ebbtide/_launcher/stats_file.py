@@ -1,0 +1,89 @@
+"""The file behind --stats."""
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from ebbtide._base.console import Console, UsageError
+
+FORMAT_VERSION = 1
+_REFRESH_SECONDS = 0.5
+
+
+def choose_stats_path(request: str | None, option: str) -> str | None:
+    """Refuses a path that cannot be written. `option` is the flag or variable that gave it."""
+    if request is None:
+        return None
+    path = os.path.realpath(os.path.expanduser(request))
+    if objection := _objection(Path(path)):
+        raise UsageError(
+            f"{option}: cannot write {request}: {objection}; "
+            "name a file in a directory that exists and that you can write to"
+        )
+    return path
+
+
+def _objection(path: Path) -> str | None:
+    draft = _draft_beside(path)
+    try:
+        if path.exists():
+            if not path.is_file():
+                return "it is not a regular file"
+            path.open("a").close()
+        draft.touch(exist_ok=False)
+        draft.unlink()
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def _draft_beside(path: Path) -> Path:
+    return path.parent / f".ebbtide-stats-{os.urandom(6).hex()}"
+
+
+class StatsFile:
+    """Replaced whole at each write, so a reader, or a kill, never meets half of it."""
+
+    def __init__(self, path: Path, console: Console) -> None:
+        self._path = path
+        self._draft = _draft_beside(path)
+        self._console = console
+        self._failed = False
+
+    @contextlib.contextmanager
+    def kept_current(self, snapshot: Callable[[], Mapping[str, object]]) -> Iterator[None]:
+        """Refreshes the file on a thread, since a busy disk must not delay the job's surveys."""
+        done = threading.Event()
+
+        def refresh() -> None:
+            self._write(snapshot())
+            while not done.wait(_REFRESH_SECONDS):
+                self._write(snapshot())
+
+        thread = threading.Thread(target=refresh)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            self._write(snapshot())
+
+    def _write(self, fields: Mapping[str, object]) -> None:
+        try:
+            with self._draft.open("x") as draft:
+                print(
+                    json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=2), file=draft
+                )
+            self._draft.replace(self._path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self._draft.unlink()
+            if not self._failed:
+                self._failed = True
+                self._console.warning(
+                    f"cannot write {self._path}: {error.strerror}; it may be out of date"
+                )

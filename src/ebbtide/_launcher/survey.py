@@ -1,0 +1,91 @@
+"""Measures a whole process tree from outside, as the kernel would charge it."""
+
+import os
+from dataclasses import dataclass
+
+from ebbtide._base.procfs import PROC, read_counters, read_text
+from ebbtide._base.sizes import KIB, MIB
+
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
+# Below this, counting shared memory once for each process errs by too little to matter.
+_NOTABLE_SHARED_BYTES = 4 * MIB
+# What the kernel holds beside page tables: a stack and a record, and a few thousand mappings.
+_KERNEL_BYTES_PER_THREAD = 32 * KIB
+_KERNEL_BYTES_PER_PROCESS = 256 * KIB
+
+
+@dataclass(frozen=True)
+class TreeMemory:
+    anonymous: int
+    shared: int  # as far as it is mapped
+    kernel: int
+
+
+@dataclass(frozen=True)
+class _Process:
+    parent: int
+    alive: bool
+    forked: bool
+
+
+class ProcessTree:
+    """This process's descendants. It must be their subreaper, or orphans leave the tree."""
+
+    def __init__(self) -> None:
+        self._root = os.getpid()
+        self._strangers: set[int] = set()
+        self._members: dict[int, _Process] = {}
+
+    def pids(self) -> list[int]:
+        """The living descendants at the last refresh."""
+        return [pid for pid, process in self._members.items() if process.alive]
+
+    def refresh(self) -> None:
+        listed = {int(name) for name in os.listdir(PROC) if name.isdigit()} - {self._root}
+        self._strangers &= listed
+        found = {pid: known for pid in listed - self._strangers if (known := _describe(pid))}
+        self._members = {}
+        for pid in found:
+            ancestor = pid
+            for _ in found:  # bounded, since a reused number can make a loop
+                if ancestor in found:
+                    ancestor = found[ancestor].parent
+            if ancestor == self._root:
+                self._members[pid] = found[pid]
+            elif ancestor == 0 or ancestor in self._strangers:
+                self._strangers.add(pid)
+
+    def measure(self) -> TreeMemory:
+        """What cannot be reclaimed, with this process's own."""
+        statuses = {pid: _status(pid) for pid in (self._root, *self.pids())}
+        shared = sum(status.get("RssShmem", 0) for status in statuses.values()) * KIB
+        overlapping = shared > _NOTABLE_SHARED_BYTES or any(
+            process.alive and process.forked for process in self._members.values()
+        )
+        anonymous = shared = kernel = 0
+        for pid, status in statuses.items():
+            # Only a walk of the page tables tells shared pages apart, and it is far slower.
+            shares = _shares(pid) if overlapping else {}
+            anonymous += shares.get("Pss_Anon", status.get("RssAnon", 0)) * KIB
+            shared += shares.get("Pss_Shmem", status.get("RssShmem", 0)) * KIB
+            kernel += status.get("VmPTE", 0) * KIB + _KERNEL_BYTES_PER_PROCESS
+            kernel += status.get("Threads", 0) * _KERNEL_BYTES_PER_THREAD
+        return TreeMemory(anonymous, shared, kernel)
+
+
+def _describe(pid: int) -> _Process | None:
+    fields = read_text(f"{PROC}/{pid}/stat").rpartition(") ")[2].split()
+    if not fields:
+        return None
+    state, parent, flags, threads = fields[0], int(fields[1]), int(fields[6]), int(fields[17])
+    # A process whose main thread has ended looks like a zombie.
+    alive = state not in "ZX" or threads > 1
+    return _Process(parent, alive, forked=bool(flags & _FORKED_WITHOUT_EXEC))
+
+
+def _status(pid: int) -> dict[str, int]:
+    return read_counters(f"{PROC}/{pid}/status", "RssAnon", "RssShmem", "VmPTE", "Threads")
+
+
+def _shares(pid: int) -> dict[str, int]:
+    return read_counters(f"{PROC}/{pid}/smaps_rollup", "Pss_Anon", "Pss_Shmem")

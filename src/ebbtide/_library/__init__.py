@@ -1,0 +1,1 @@
+"""Devices, buffers, streams and schedules: the classes that `ebbtide` exports."""

@@ -1,0 +1,296 @@
+"""A handle to a block of a device's memory."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ebbtide import _device
+from ebbtide._base.errors import Error
+from ebbtide._base.sizes import format_size
+from ebbtide._library.arguments import Size, check_labels, to_bytes, to_count
+from ebbtide._library.engine import Engine, describe
+from ebbtide._library.streams import Stream, number_of
+from ebbtide._library.views import array_over
+
+if TYPE_CHECKING:
+    from ebbtide._library.device import Device
+
+_ALLOCATED, _ADOPTED, _BORROWED = range(3)
+_SET, _ADD, _SUBTRACT = range(3)
+_MOST_REFERENCES = (1 << 32) - 1
+
+
+class Buffer(_device.Handle):
+    """Bytes at an address that never changes. They have memory behind them only while pinned.
+
+    The constructor makes a handle with no memory yet; `Device.allocate` also allocates it.
+    A buffer that is garbage collected is freed.
+    """
+
+    __slots__ = ("__weakref__",)
+
+    def __init__(
+        self,
+        device: "Device",
+        size: Size,
+        *,
+        stream: Stream | None = None,
+        name: str = "",
+        tag: str = "",
+        persistent: bool = False,
+    ) -> None:
+        check_labels(name, tag)
+        number_of(stream, device._engine)
+        super().__init__(device._engine, to_bytes(size), stream, name, tag, bool(persistent))
+
+    def __repr__(self) -> str:
+        name = f" {self._name!r}" if self._name else ""
+        state = "" if self.allocated else ", not allocated"
+        return f"<ebbtide.Buffer{name} of {format_size(self._size)} on {self._engine.name}{state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Buffer cannot be pickled or copied; copy its view instead")
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def tag(self) -> str:
+        return self._tag
+
+    @property
+    def allocated(self) -> bool:
+        return self._has_memory()
+
+    @property
+    def address(self) -> int:
+        """Fixed until the buffer is freed, but to be touched only under a pin."""
+        address = self._address()
+        if (home := self._home) is not None and home.lent and self._is_pinned():
+            home.refresh(self)  # that pin may be older than a change to the array
+        return address
+
+    @property
+    def resident_bytes(self) -> int:
+        """How much of it can be pinned without a transfer."""
+        return self._resident_bytes()
+
+    def allocate(self, stream: Stream | None = None) -> None:
+        """Gives an empty or freed handle memory, on the given stream or else on its own."""
+        self._allocate(number_of(self._stream if stream is None else stream, self._engine))
+
+    def free(self, stream: Stream | None = None) -> None:
+        """Gives the memory up, once its views, its pins and the work queued on `stream` are done.
+
+        An adopted buffer is written back first. Borrowed memory is left alone.
+        """
+        if stream is not None:
+            number = number_of(stream, self._engine)
+            self._hold_until(number, self._engine.record(number))
+        if not self._free(False):
+            if not self._engine.closing:
+                self._wait_for_streams()
+                if self._home is not None:
+                    self._home.save(self)
+                self._write_back()  # if it is still pinned, the last pin does this
+            self._free(True)
+
+    def free_except(self, keep: Iterable[tuple[Size, Size]]) -> list["Buffer"]:
+        """Frees all but the (offset, size) ranges in `keep`, and returns those as buffers."""
+        if self._origin() != _ALLOCATED or self._home is not None:
+            raise Error(f"{self._label()} is adopted or borrowed, and can only be freed as a whole")
+        ranges = [(to_bytes(offset, "offset"), to_bytes(size)) for offset, size in keep]
+        _check_ranges(ranges, self._size, self._engine.alignment)
+        pieces = [
+            empty_buffer(self._engine, size, self._stream, self._name, self._tag, self._persistent)
+            for _, size in ranges
+        ]
+        placed = [(piece, offset) for piece, (offset, _) in zip(pieces, ranges, strict=True)]
+        if not self._free_except(sorted(placed, key=lambda each: each[1])):
+            raise Error(f"{self._label()} is pinned; drop its views and pins to free a part of it")
+        return pieces
+
+    def view(
+        self,
+        dtype: DTypeLike = np.uint8,
+        shape: SupportsIndex | Sequence[SupportsIndex] | None = None,
+        *,
+        offset: Size = 0,
+        writable: bool = True,
+    ) -> NDArray[Any]:
+        """A NumPy array over the buffer's bytes, which pins them for as long as it lives.
+
+        With a `shape`, only the bytes that it covers from `offset` on are pinned. A view that is
+        not writable leaves them clean, so that offloading them again costs no transfer.
+        """
+        if not self._engine.host_addressable:
+            raise Error(
+                f"NumPy cannot address memory on {self._engine.name!r}; use Stream.copy or DLPack"
+            )
+        item = np.dtype(dtype)
+        offset = to_bytes(offset, "offset")
+        dimensions = _dimensions(shape, item, self._size, offset)
+        size = math.prod(dimensions) * item.itemsize
+        pin = self._pin(offset, size, write=bool(writable))
+        whole = array_over(pin, pin.address(0) + offset, size, writable=writable)
+        return np.ndarray(dimensions, item, whole)
+
+    def prefetch(self) -> None:
+        """Starts loading the buffer, and returns at once."""
+        if self._origin() == _ADOPTED and self._home is not None:
+            self._home.before_use(self, write=False)
+        self._prefetch()
+
+    def offload(self) -> None:
+        """Moves the buffer to a lower tier, but for the pages that are pinned.
+
+        A buffer with a home first waits for the streams that use it, and brings that array up to
+        date. The caller may then change the array, until the buffer's next use.
+        """
+        if (home := self._home) is None:
+            self._offload()
+        else:
+            home.lend(self)
+
+    def write_back(self) -> None:
+        """Brings an adopted buffer's host memory up to date, after the streams that use it."""
+        self._origin()  # raises unless it has memory
+        if (home := self._home) is None:
+            raise Error(f"{self._label()} is not adopted, so it has no host memory to write to")
+        self._wait_for_streams()
+        home.save(self)
+        if not self._write_back():
+            raise Error(f"{self._label()} is pinned; drop its views and pins to write it back")
+
+    def mark_dirty(self) -> None:
+        """Declares a write after all, for a buffer that was pinned only to be read."""
+        self._pin(0, self._size, write=True).release()
+
+    def clear(self) -> None:
+        """Sets every byte to zero, after the streams that use it. Whole pages cost no transfer."""
+        origin = self._origin()
+        if origin == _BORROWED:
+            raise Error(f"{self._label()} is borrowed, so its contents are its owner's to change")
+        self._wait_for_streams()
+        if self._home is not None:
+            self._home.before_use(self, write=True)
+        page, offset = self._engine.page_size, 0
+        while offset < self._size:
+            rest, to_boundary = self._size - offset, -(self.address + offset) % page
+            if origin == _ALLOCATED and to_boundary == 0 and rest >= page:
+                size = rest - rest % page
+                self._zero(offset, size)
+            else:
+                size = min(to_boundary or page, rest)
+                pin = self._pin(offset, size, write=True)
+                self._zero(offset, size)
+                pin.release()
+            offset += size
+
+    @property
+    def references(self) -> int:
+        """A count for the caller's own use. It starts at 0, and reaching 0 frees nothing."""
+        return self._count(_ADD, 0)
+
+    @references.setter
+    def references(self, count: int) -> None:
+        self._count(_SET, count)
+
+    def add_references(self, count: int = 1) -> int:
+        """Returns the new count."""
+        return self._count(_ADD, count)
+
+    def subtract_references(self, count: int = 1) -> int:
+        """Returns the new count. Raises, and changes nothing, if that would be negative."""
+        return self._count(_SUBTRACT, count)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._engine.dlpack_type, self._engine.index
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        """The buffer as bytes, pinned for writing while the consumer's tensor lives."""
+        engine = self._engine
+        if self._read_only:
+            raise BufferError(f"{self._label()} is read-only, which not all consumers would honour")
+        if engine.host_addressable:
+            return self.view().__dlpack__(stream=stream, **options)
+        moved = options.get("dl_device") not in (None, self.__dlpack_device__())
+        if not engine.dlpack_type or moved or options.get("copy"):
+            raise BufferError(f"memory on {engine.name!r} cannot be exported that way")
+        # None and -1 name no stream, and 1 is the default one.
+        number = engine.import_stream(0 if stream in (None, -1, 1) else stream)
+        pin = engine.pin([(self, 0, self._size, True)], None, number)
+        return _device.dlpack(pin, pin.address(0), self._size, *self.__dlpack_device__())
+
+    def _label(self) -> str:
+        return describe(self._name, self._size)
+
+    def _pin(self, offset: int, size: int, *, write: bool) -> _device.Pin:
+        return self._engine.pin([(self, offset, size, write)], None, 0)
+
+    def _wait_for_streams(self) -> None:
+        for point in self._pending():
+            self._engine.wait(point)
+        self._engine.drop_finished()
+
+    def _count(self, change: int, count: int) -> int:
+        count = to_count(count, "count")
+        if self._origin() == _BORROWED:
+            raise Error(f"{self._label()} is borrowed, so the pool keeps no count for it")
+        result = self._count_references(change, count) if count <= _MOST_REFERENCES else None
+        if result is None:
+            raise Error(
+                f"{self._label()} has {self.references:,} references, and a count must stay "
+                f"between 0 and {_MOST_REFERENCES:,}"
+            )
+        return result
+
+
+def empty_buffer(
+    engine: Engine, size: int, stream: Stream | None, name: str, tag: str, persistent: bool
+) -> Buffer:
+    buffer = Buffer.__new__(Buffer)
+    _device.Handle.__init__(buffer, engine, size, stream, name, tag, persistent)
+    return buffer
+
+
+def _dimensions(shape: Any, item: np.dtype[Any], size: int, offset: int) -> tuple[int, ...]:
+    if item.hasobject or item.itemsize == 0:
+        raise TypeError(f"a view needs a dtype of plain bytes with a fixed size, not {item}")
+    room = size - offset
+    if room < 0:
+        raise ValueError(f"the offset is {offset:,}, but the buffer has only {size:,} bytes")
+    if shape is None:
+        shape = -1
+    lengths = [
+        -1 if length == -1 else to_count(length, "a dimension")
+        for length in (shape if np.iterable(shape) else [shape])
+    ]
+    known = math.prod(length for length in lengths if length != -1) * item.itemsize
+    if lengths.count(-1) == 1 and known != 0 and room % known == 0:
+        return tuple(room // known if length == -1 else length for length in lengths)
+    if -1 in lengths or known > room:
+        raise ValueError(
+            f"{room:,} bytes do not make an array of {item} with shape {tuple(lengths)}"
+        )
+    return tuple(lengths)
+
+
+def _check_ranges(ranges: list[tuple[int, int]], whole: int, alignment: int) -> None:
+    end = 0
+    for offset, size in sorted(ranges):
+        if offset % alignment or size == 0 or offset < end or offset + size > whole:
+            raise ValueError(
+                f"cannot keep {size:,} bytes at {offset:,}: ranges must start at multiples of "
+                f"{alignment}, lie within the buffer's {whole:,} bytes, and be neither empty nor "
+                "overlapping"
+            )
+        end = offset + size

@@ -1,0 +1,257 @@
+"""What a device, its buffers and its streams share: the native core, and its refusals in words."""
+
+import ctypes
+import errno
+import os
+import threading
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakValueDictionary
+
+from ebbtide import _device
+from ebbtide._base.errors import AlreadyAllocated, Closed, Error, NotAllocated, OutOfMemory
+from ebbtide._base.sizes import MIB, format_size
+from ebbtide._base.totals import Holder
+from ebbtide._library.pressure import watch
+
+if TYPE_CHECKING:
+    from ebbtide._library.streams import Stream
+    from ebbtide._library.worker import Worker
+
+Point = tuple[int, int]  # a stream's number, and a ticket
+
+_HOLDERS_SHOWN = 5
+
+
+class Engine(_device.Core):
+    """It keeps no buffer and no stream alive, so dropping those needs no garbage collection."""
+
+    def __init__(self, name: str, kind: str, index: int) -> None:
+        super().__init__()
+        self.name = name
+        self.index = index
+        self.pid = os.getpid()
+        self.is_open = False
+        self.spill_dir: Path | None = None
+        self.spill_remedy = "raise spill_limit or host_cache"
+        self.lock = threading.RLock()  # over `closing` and `workers`; never held while waiting
+        self.closing = False
+        self.workers: dict[int, Worker] = {}
+        self.foreign_streams: WeakValueDictionary[int, Stream] = WeakValueDictionary()
+        self._unwatched_bytes = 16 * MIB  # too little to be worth a thread
+        found, self.warning = self.connect(kind, index)
+        if not found:
+            raise Error(f"cannot open {name!r}: {self.warning}")
+        (
+            self.page_size,
+            self.smallest_page_size,
+            self.alignment,
+            self.padding,
+            self.host_addressable,
+            self.dlpack_type,
+            self.free_bytes,
+            self.installed_bytes,
+        ) = self.traits()
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self.pid
+
+    def current_worker(self) -> "Worker | None":
+        """The worker of one of this device's streams, if that is the calling thread."""
+        thread = threading.current_thread()
+        return next((each for each in list(self.workers.values()) if each.thread is thread), None)
+
+    def pin(
+        self, parts: list[tuple[Any, int, int, bool]], stream: "Stream | None", number: int
+    ) -> _device.Pin:
+        """`parts` are a buffer, an offset, a size, and whether it is to be written."""
+        if any(part[0]._home is not None for part in parts):
+            pin = self._pin_with_homes(parts, stream, number)
+        else:
+            pin = _device.pin(self, parts, stream, number)
+        if self._unwatched_bytes > 0 and self.host_addressable:
+            self._unwatched_bytes -= sum(part[2] for part in parts)
+            if self._unwatched_bytes <= 0:
+                watch.add(self)
+        return pin
+
+    def _pin_with_homes(
+        self, parts: list[tuple[Any, int, int, bool]], stream: "Stream | None", number: int
+    ) -> _device.Pin:
+        uses = [(home, buffer, write) for buffer, _, _, write in parts if (home := buffer._home)]
+        while True:
+            loans = [home.loans for home, _, _ in uses]
+            for home, buffer, write in uses:
+                home.before_use(buffer, write=write)
+            pin = _device.pin(self, parts, stream, number)
+            # Another thread may have lent an array out again, without seeing this pin.
+            if loans == [home.loans for home, _, _ in uses]:
+                return pin
+            pin.release()
+
+    def copy_now(self, target: int, source: int, size: int, kind: int) -> None:
+        """Copies to or from pinned addresses, ahead of any queued work."""
+        if self.host_addressable:
+            ctypes.memmove(target, source, size)
+            return
+        number, _ = self.create_stream()
+        try:
+            self.copy(number, target, source, size, kind)
+            self.wait((number, self.record(number)))
+        finally:
+            self.close_stream(number)
+
+    def wait_for_tasks(self) -> None:
+        """Waits for the work queued so far on host streams, any of which may hold a view."""
+        for worker in list(self.workers.values()):
+            worker.synchronize()
+
+    def wait(self, point: Point) -> None:
+        worker = self.current_worker()
+        if worker is None:
+            while not self.reached(*point, True):
+                pass
+            return
+        worker.awaited = point
+        try:
+            while not self._leads_back(point, worker):
+                if self.reached(*point, True):
+                    return
+        finally:
+            worker.awaited = None
+        raise Error(
+            "a task cannot wait for its own stream, or for one that is waiting for the task"
+        )
+
+    def _leads_back(self, point: Point, worker: "Worker") -> bool:
+        chain = [point]
+        while chain[-1][0] != worker.number:
+            other = self.workers.get(chain[-1][0])
+            awaited = None if other is None else other.awaited
+            if awaited is None or awaited in chain:
+                return False
+            chain.append(awaited)
+        # Last first: a link is stuck for good only if the one after it is.
+        return not any(self.reached(*each, False) for each in reversed(chain))
+
+    def holders(self) -> list[Holder]:
+        groups: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
+        for name, tag, size, pinned in self.leases():
+            sums = groups[name, tag]
+            sums[:] = sums[0] + 1, sums[1] + size, sums[2] + pinned
+        holders = [
+            Holder(name=name, tag=tag, buffers=count, used_bytes=size, pinned_bytes=pinned)
+            for (name, tag), (count, size, pinned) in groups.items()
+        ]
+        return sorted(holders, key=lambda holder: (-holder.used_bytes, holder.name, holder.tag))
+
+    # The native code calls the rest.
+
+    def avoid(self, points: list[Point], stream: "Stream | None") -> None:
+        """Orders a pin after the work of its blocks' earlier owners."""
+        for point in points:
+            if stream is not None:
+                stream._follow(point)
+            else:
+                self.wait(point)
+
+    def refused(self, why: str, code: int, detail: str, request: int) -> None:
+        """Raises, or returns once it is worth trying again."""
+        if why == "closed":
+            raise Closed(f"the device {self.name!r} is closed")
+        if why == "forked":
+            raise Error(
+                f"the device {self.name!r} belongs to process {self.pid}, and cannot be used in a "
+                "fork of it; open a new device here, or start workers with 'spawn'"
+            )
+        if why in ("would wait", "over budget") and self._wait_for_room(why, request):
+            return
+        raise self._error(why, code, detail, request)
+
+    def not_allocated(self, name: str, size: int) -> NoReturn:
+        raise NotAllocated(f"{describe(name, size)} has been freed, or was never allocated")
+
+    def already_allocated(self, name: str, size: int) -> NoReturn:
+        raise AlreadyAllocated(f"{describe(name, size)} already has memory; free it first")
+
+    def read_only(self, name: str) -> NoReturn:
+        raise ValueError(
+            f"{repr(name) if name else 'the buffer'} is over read-only memory; pin it with read=, "
+            "or view it with writable=False"
+        )
+
+    def _wait_for_room(self, why: str, request: int) -> bool:
+        # A task that waited for another stream could be just what that stream waits for.
+        in_task = self.current_worker() is not None
+        if why == "would wait":
+            point = self.oldest_pin()
+            if point is not None and not in_task:
+                self.wait(point)
+            return point is None or not in_task
+        if in_task or not 0 < request <= self.budget():
+            return False
+        return any(worker.wait_for_views() for worker in list(self.workers.values()))
+
+    def _error(self, why: str, code: int, detail: str, request: int) -> Error:
+        spill_file = f"the spill file in {str(self.spill_dir)!r}"
+        match why:
+            case "over budget" | "would wait":
+                return self._out_of_budget(request)
+            case "over capacity":
+                return self._out_of_memory(
+                    request,
+                    f"its budget, host cache and spill file hold {format_size(self.capacity())}",
+                    f"free some buffers, or {self.spill_remedy}",
+                )
+            case "no addresses":
+                return self._out_of_memory(
+                    request, "it has run out of addresses or streams", "free some buffers"
+                )
+            case "spill write" if code in (errno.ENOSPC, errno.EDQUOT):
+                return self._out_of_memory(
+                    request,
+                    f"{spill_file} cannot grow ({os.strerror(code)})",
+                    "make room on that disk, or choose another spill_dir",
+                )
+            case "spill write" | "spill read":
+                return Error(f"cannot {why.split()[1]} {spill_file}: {os.strerror(code)}")
+            case "checksum":
+                return Error(f"{spill_file} returned other bytes than it was given")
+            case "descriptor":
+                return Error(f"the device {self.name!r} cannot use its files: {os.strerror(code)}")
+            case "driver" | "driver full" if not self.is_open:
+                return Error(f"cannot open {self.name!r}: {detail}")
+            case "driver full":
+                return self._out_of_memory(request, detail, "lower the budget")
+        return Error(f"the device {self.name!r} failed: {detail or 'invalid request'}")
+
+    def _out_of_budget(self, request: int) -> OutOfMemory:
+        if request > self.budget():
+            remedy = "raise the budget, or work in smaller pieces"
+            return self._out_of_memory(request, "that is more than its whole budget", remedy)
+        return self._out_of_memory(
+            request,
+            f"too few of its pages, {format_size(self.page_size)} each, are free of pins",
+            "drop views and pins that are no longer needed, or raise the budget",
+        )
+
+    def _out_of_memory(self, request: int, cause: str, remedy: str) -> OutOfMemory:
+        budget, pinned = self.budget(), self.totals()["pinned_bytes"]
+        holders = sorted(self.holders(), key=lambda each: -each.pinned_bytes)[:_HOLDERS_SHOWN]
+        wanted = f"room for {format_size(request)}" if request else "room"
+        largest = f" Largest holders: {', '.join(map(str, holders))}." if holders else ""
+        return OutOfMemory(
+            f"the device {self.name!r} has no {wanted}: {cause}. The budget is "
+            f"{format_size(budget)}, with {format_size(pinned)} pinned.{largest} "
+            f"{remedy[0].upper()}{remedy[1:]}.",
+            request,
+            budget,
+            pinned,
+            holders,
+        )
+
+
+def describe(name: str, size: int) -> str:
+    return f"the buffer {name!r}" if name else f"this buffer of {format_size(size)}"

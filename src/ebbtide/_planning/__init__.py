@@ -1,0 +1,1 @@
+"""Predicts a program's page accesses, and simulates paging from a trace."""

@@ -1,0 +1,1 @@
+"""What the machine offers: its limits, disks, NUMA nodes and system calls."""

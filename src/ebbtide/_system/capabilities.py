@@ -1,0 +1,57 @@
+"""Probes what this machine can do. The launcher stores the result in the ledger for the job."""
+
+import mmap
+import os
+import signal
+import time
+
+from ebbtide import _core
+from ebbtide._base.sizes import KIB, MIB
+
+# Large enough to hold a huge page, wherever it lies.
+_SAMPLE_BYTES = 4 * MIB
+_MOST_READS = 200
+
+
+def probe_capabilities() -> _core.Capabilities:
+    """Call it on the main thread, since one probe installs a signal handler for a moment."""
+    return _core.Capabilities(_measure_fill_rate(), _timers_spare_system_calls())
+
+
+def _measure_fill_rate() -> int:
+    """Bytes a microsecond, if every processor touches new memory at once."""
+    # The first round may wait for a hypervisor, or for the kernel to find a huge page.
+    nanoseconds = min(_time_to_fill() for _ in range(2))
+    return max(1000 * _SAMPLE_BYTES * len(os.sched_getaffinity(0)) // max(nanoseconds, 1), 1)
+
+
+def _time_to_fill() -> int:
+    marks = bytes(_SAMPLE_BYTES // mmap.PAGESIZE)
+    with mmap.mmap(-1, _SAMPLE_BYTES, flags=mmap.MAP_PRIVATE) as memory:
+        start = time.perf_counter_ns()
+        memory[:: mmap.PAGESIZE] = marks
+        return time.perf_counter_ns() - start
+
+
+def _timers_spare_system_calls() -> bool:
+    """Whether a timer on processor time waits until the system call under way has returned.
+
+    Reading /dev/zero takes long, and comes up short as soon as a signal is pending.
+    """
+    buffers = [bytearray(64 * KIB)] * 1024
+    fired = []
+    former = signal.signal(signal.SIGPROF, lambda *_: fired.append(True))
+    try:
+        with open("/dev/zero", "rb", buffering=0) as zeros:
+            signal.setitimer(signal.ITIMER_PROF, 1e-4)
+            for _ in range(_MOST_READS):
+                if os.readv(zeros.fileno(), buffers) != len(buffers) * len(buffers[0]):
+                    return False
+                if fired:
+                    return True
+    except OSError:
+        pass
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, former)
+    return False

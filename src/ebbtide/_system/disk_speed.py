@@ -1,0 +1,62 @@
+"""Times a directory's disk as the pager uses it: whole pages, past the page cache."""
+
+import fcntl
+import mmap
+import os
+import random
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from ebbtide._system.geometry import HUGE_PAGE
+
+_MOST_PAGES = 128
+_LONGEST_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class DiskSpeed:
+    read_bytes_per_second: int
+    write_bytes_per_second: int
+    direct: bool = True  # whether the file system has O_DIRECT
+
+
+def measure_disk(directory: Path) -> DiskSpeed:
+    """Takes a second or two and leaves nothing behind. Raises OSError if it cannot write there."""
+    disk = os.statvfs(directory)
+    room = disk.f_bavail * disk.f_frsize // HUGE_PAGE // 4 if disk.f_blocks else _MOST_PAGES
+    with (
+        tempfile.TemporaryFile(dir=directory, buffering=0) as file,
+        mmap.mmap(-1, HUGE_PAGE, flags=mmap.MAP_PRIVATE) as page,
+    ):
+        page.write(random.randbytes(HUGE_PAGE))  # some file systems compress
+        descriptor = file.fileno()
+        direct = _bypass_cache(descriptor)
+
+        started, pages = time.perf_counter(), 0
+        while pages == 0 or (pages < min(room, _MOST_PAGES) and _since(started) < _LONGEST_SECONDS):
+            os.pwritev(descriptor, [page], pages * HUGE_PAGE)
+            pages += 1
+            if not direct:
+                os.fdatasync(descriptor)
+        writing = _since(started)
+
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        started = time.perf_counter()
+        for index in range(pages):
+            os.preadv(descriptor, [page], index * HUGE_PAGE)
+        reading = _since(started)
+    return DiskSpeed(int(pages * HUGE_PAGE / reading), int(pages * HUGE_PAGE / writing), direct)
+
+
+def _bypass_cache(descriptor: int) -> bool:
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+    except OSError:
+        return False
+    return True
+
+
+def _since(started: float) -> float:
+    return time.perf_counter() - started

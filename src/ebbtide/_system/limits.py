@@ -1,0 +1,138 @@
+"""How much memory the kernel will let the job have."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ebbtide._base.procfs import (
+    PROC,
+    Mount,
+    read_counter,
+    read_counters,
+    read_meminfo,
+    read_mounts,
+    read_text,
+)
+
+_UNRECLAIMABLE = {
+    1: ("total_rss", "total_shmem"),
+    2: (
+        "anon",
+        "shmem",
+        "kernel_stack",
+        "pagetables",
+        "sec_pagetables",
+        "percpu",
+        "slab_unreclaimable",
+        "sock",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class CgroupLimit:
+    limit: int
+    directory: Path
+    version: int
+
+    def unreclaimable_bytes(self, most_kernel_bytes: int = 0) -> int:
+        """What counts against the limit and cannot be dropped, for every process in the cgroup.
+
+        Version 1 does not tell the kernel's own memory from its caches of names and inodes, so no
+        more than `most_kernel_bytes` of the two is counted there.
+        """
+        counters = read_counters(self.directory / "memory.stat", *_UNRECLAIMABLE[self.version])
+        if self.version == 2:
+            return sum(counters.values())
+        kernel = read_text(self.directory / "memory.kmem.usage_in_bytes").strip()
+        return sum(counters.values()) + min(int(kernel or 0), most_kernel_bytes)
+
+    def shared_memory_bytes(self) -> int:
+        name = "shmem" if self.version == 2 else "total_shmem"
+        return read_counter(self.directory / "memory.stat", name) or 0
+
+    def oom_kills(self) -> int:
+        """How many processes the kernel has killed for memory, in this cgroup and below it."""
+        if self.version == 2:
+            return read_counter(self.directory / "memory.events", "oom_kill") or 0
+        # Version 1 counts a kill only in the victim's own group.
+        return sum(
+            read_counter(Path(group, "memory.oom_control"), "oom_kill") or 0
+            for group, _, _ in os.walk(self.directory)
+        )
+
+
+@dataclass(frozen=True)
+class MemoryLimits:
+    installed: int
+    available: int
+    cgroup: CgroupLimit | None  # the tightest, unless the installed memory is tighter
+
+
+def detect_limits(proc: Path = PROC) -> MemoryLimits:
+    memory = read_meminfo(proc)
+    # Inside a container, meminfo may report the container's own limit as the total.
+    binding = [found for found in _cgroup_limits(proc) if found.limit <= memory.total]
+    return MemoryLimits(
+        installed=memory.total,
+        available=memory.available,
+        cgroup=min(binding, key=lambda found: found.limit, default=None),
+    )
+
+
+def _cgroup_limits(proc: Path) -> Iterator[CgroupLimit]:
+    """Outermost first: of two equal limits the outer is the tighter, as more is charged to it."""
+    mounts = read_mounts(proc)
+    for line in read_text(proc / "self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            unified = [mount for mount in mounts if mount.filesystem == "cgroup2"]
+            for group in _lineage(Path(path), unified):
+                # Without swap, a job above memory.high is throttled almost to a halt.
+                yield from _limits_in(group, 2, "memory.max", "memory.high")
+        elif "memory" in controllers.split(","):
+            memory = [m for m in mounts if m.filesystem == "cgroup" and "memory" in m.options]
+            lineage = _lineage(Path(path), memory)
+            for group in lineage:
+                yield from _limits_in(group, 1, "memory.limit_in_bytes")
+            if lineage:
+                yield from _hidden_ancestors_limit(lineage[0])
+
+
+def _lineage(group: Path, mounts: list[Mount]) -> list[Path]:
+    """The directories of `group` and its visible ancestors, outermost first."""
+    longest: list[Path] = []
+    for mount in mounts:
+        below = _path_below(mount, group)
+        if below is not None and (mount.point / below).is_dir():
+            lineage = [mount.point / step for step in (*reversed(below.parents), below)]
+            longest = max(longest, lineage, key=len)
+    return longest
+
+
+def _path_below(mount: Mount, group: Path) -> Path | None:
+    if group.is_relative_to(mount.root):
+        below = group.relative_to(mount.root)
+        return None if ".." in below.parts else below
+    if set(mount.root.parts[1:]) != {".."}:
+        return None
+    # Mounted from above our cgroup namespace, which hides the names in between.
+    for namespace_root in mount.point.glob("*/" * mount.root.parts.count("..")):
+        candidate = namespace_root / group.relative_to("/")
+        if str(os.getpid()) in read_text(candidate / "cgroup.procs").split():
+            return candidate.relative_to(mount.point)
+    return None
+
+
+def _limits_in(group: Path, version: int, *names: str) -> Iterator[CgroupLimit]:
+    for name in names:
+        text = read_text(group / name).strip()
+        if text.isdigit():
+            yield CgroupLimit(int(text), group, version)
+
+
+def _hidden_ancestors_limit(outermost: Path) -> Iterator[CgroupLimit]:
+    limit = read_counter(outermost / "memory.stat", "hierarchical_memory_limit")
+    if limit is not None:
+        yield CgroupLimit(limit, outermost, 1)

@@ -1,0 +1,103 @@
+"""Chooses where pages go when they leave memory, and how much of that disk they may take."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ebbtide._base.console import UsageError
+from ebbtide._base.procfs import Mount, read_mounts
+from ebbtide._base.sizes import GIB, MIB, format_size, parse_size
+
+SMALLEST_SPILL_LIMIT = 2 * MIB
+
+_RAM_FILESYSTEMS = {"devtmpfs", "hugetlbfs", "ramfs", "rootfs", "tmpfs"}
+_RAM_DEVICES = ("/dev/ram", "/dev/zram")
+_NETWORK_FILESYSTEMS = {"9p", "beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "smb3"}
+_ROOMY = GIB
+_REMEDY = "point --spill-dir at a directory on a real disk that you can write to"
+
+
+def choose_spill_dir(request: str | None, option: str) -> Path:
+    """`option` is the flag or variable that `request` came from."""
+    mounts = read_mounts()
+    if request is None:
+        return best_spill_dir(_usual_places(), mounts)
+    directory = Path(os.path.expanduser(request))
+    if objection := _objection(directory, mounts):
+        raise UsageError(f"{option}: {directory} {objection}; {_REMEDY}")
+    return directory.resolve()
+
+
+def best_spill_dir(candidates: Iterable[Path], mounts: Sequence[Mount]) -> Path:
+    """The first usable candidate, preferring those with room, and then local ones."""
+    objections = {directory: _objection(directory, mounts) for directory in candidates}
+    usable = [directory for directory, objection in objections.items() if objection is None]
+    if not usable:
+        tried = ", ".join(f"{directory} {why}" for directory, why in objections.items())
+        raise UsageError(f"found no place to spill to: {tried}; {_REMEDY}")
+
+    def drawbacks(directory: Path) -> tuple[bool, bool]:
+        mount = mount_of(directory, mounts)
+        remote = mount is not None and is_remote(mount)
+        return shutil.disk_usage(directory).free < _ROOMY, remote
+
+    return min(usable, key=drawbacks).resolve()
+
+
+def choose_spill_limit(request: str | None, option: str, directory: Path) -> int | None:
+    if request is None:
+        return None
+    try:
+        limit = parse_size(request, whole=shutil.disk_usage(directory).free)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None
+    if limit < SMALLEST_SPILL_LIMIT:
+        raise UsageError(
+            f"{option}: {request!r} is too small: it is {format_size(limit)}, and one page is "
+            f"{format_size(SMALLEST_SPILL_LIMIT)}; give a larger size, like 20G"
+        )
+    return limit
+
+
+def mount_of(directory: Path, mounts: Sequence[Mount]) -> Mount | None:
+    device = directory.stat().st_dev
+    return next((mount for mount in mounts if mount.device == device), None)
+
+
+def is_remote(mount: Mount) -> bool:
+    return mount.filesystem in _NETWORK_FILESYSTEMS
+
+
+def _usual_places() -> list[Path]:
+    places = (
+        os.environ.get("TMPDIR"),
+        "/var/tmp",
+        "/tmp",
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache",
+        "~",
+        ".",
+    )
+    return [Path(os.path.expanduser(place)) for place in places if place]
+
+
+def _objection(directory: Path, mounts: Sequence[Mount]) -> str | None:
+    try:
+        mount = mount_of(directory, mounts)
+        if not directory.is_dir():
+            return "is not a directory"
+        if mount is not None and (medium := _ram_medium(mount)):
+            return f"is in RAM ({medium}), so spilling there would free no memory"
+        tempfile.TemporaryFile(dir=directory).close()
+    except FileNotFoundError:
+        return "cannot be written to" if os.path.isdir(directory) else "does not exist"
+    except OSError as error:
+        return f"cannot be written to ({error.strerror})"
+    return None
+
+
+def _ram_medium(mount: Mount) -> str | None:
+    if mount.filesystem in _RAM_FILESYSTEMS:
+        return mount.filesystem
+    return mount.source if mount.source.startswith(_RAM_DEVICES) else None
