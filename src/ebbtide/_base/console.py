@@ -5,6 +5,8 @@ import os
 import sys
 from dataclasses import dataclass
 
+from ebbtide._core import STOPPED_PREFIX
+
 EXIT_USAGE = 2
 
 
@@ -18,13 +20,16 @@ class Console:
 
     def notice(self, message: str) -> None:
         if not self.quiet:
-            _write(message)
+            _write("ebbtide: ", message)
 
     def warning(self, message: str) -> None:
-        _write(f"warning: {message}")
+        _write("ebbtide: warning: ", message)
 
     def error(self, message: str) -> None:
-        _write(f"error: {message}")
+        _write("ebbtide: error: ", message)
+
+    def stopped(self, reason: str) -> None:
+        _write(STOPPED_PREFIX, reason)
 
 
 def printable(text: str) -> str:
@@ -32,9 +37,9 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def _write(message: str) -> None:
+def _write(prefix: str, message: str) -> None:
     # Unbuffered and forgiving: a closed stderr must not change the job's exit status.
     if sys.stderr is not None:
-        line = f"ebbtide: {printable(message)}\n"
+        line = f"{prefix}{printable(message)}\n"
         with contextlib.suppress(OSError):
             os.write(sys.stderr.fileno(), line.encode(sys.stderr.encoding, "backslashreplace"))

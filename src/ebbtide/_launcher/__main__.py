@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ebbtide._base.console import EXIT_USAGE, Console, UsageError
 from ebbtide._base.sizes import format_size
+from ebbtide._core import STOPPED_STATUS
 from ebbtide._launcher.child import (
     Child,
     exit_like,
@@ -33,7 +34,6 @@ from ebbtide._system.nesting import enclosing_budget
 from ebbtide._tracing.events import microseconds_now
 from ebbtide._tracing.trace_file import TraceWriter
 
-EXIT_STOPPED = 74
 EXIT_NOT_EXECUTABLE = 126
 EXIT_NOT_FOUND = 127
 
@@ -172,9 +172,9 @@ def _supervise(
         pause = min(journals.attend(), next_survey - time.monotonic())
         child.attend(max(pause, _SHORTEST_ATTENDANCE_SECONDS), before_suspending=line.hide)
     line.hide()
-    Console(quiet=False).notice(f"stopped: {job.stop_reason}")
+    Console().stopped(job.stop_reason)
     _end_tree(job, child, bystanders)
-    return EXIT_STOPPED
+    return STOPPED_STATUS
 
 
 def _end_tree(job: Job, child: Child, bystanders: Set[int]) -> None:

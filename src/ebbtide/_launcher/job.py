@@ -18,8 +18,6 @@ from ebbtide._system.capabilities import probe_capabilities
 from ebbtide._system.limits import CgroupLimit
 from ebbtide._tracing.events import microseconds_now
 
-_SMALLEST_MANAGED = 64 * KIB
-_TORTURE_SMALLEST_MANAGED = 2 * KIB
 _TORTURE_PAGE_SIZE = max(16 * KIB, os.sysconf("SC_PAGE_SIZE"))
 _MOST_PROCESSES = 1024
 _SPARE_SHARES = 4096
@@ -91,10 +89,12 @@ class Job:
         self._ledger = _core.Ledger(settings)
         self._ledger.set_budget(budget, self._headroom)
         ledger = self._ledger.fileno()
-        smallest = _TORTURE_SMALLEST_MANAGED if torture else _SMALLEST_MANAGED
-        self.environment = {
-            "EBBTIDE_JOB": f"{os.fstat(ledger).st_ino}:{smallest}:{_path_for_children(ledger)}"
-        }
+        reference = _core.format_job_reference(
+            os.fstat(ledger).st_ino,
+            _core.SMALLEST_MEDIUM if torture else _core.SMALLEST_MANAGED,
+            os.fsencode(_path_for_children(ledger)),
+        )
+        self.environment = {_core.JOB_VARIABLE: os.fsdecode(reference)}
         self._meter = JobMeter(self._ledger, budget, self._headroom, cgroup)
         self._census = MappingCensus(self._ledger)
         self._paused = PausedProcesses(self._ledger)
@@ -115,7 +115,7 @@ class Job:
 
     @property
     def stop_reason(self) -> str:
-        return os.fsdecode(self._ledger.stop_line).removeprefix("ebbtide: stopped: ")
+        return os.fsdecode(self._ledger.stop_line).removeprefix(_core.STOPPED_PREFIX)
 
     @property
     def rows(self) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from ebbtide._base.console import UsageError
 from ebbtide._base.errors import Error
 from ebbtide._base.sizes import GIB, format_size
+from ebbtide._core import HUGE_PAGE
 from ebbtide._library.arguments import Size, to_bytes
 from ebbtide._library.engine import Engine
 from ebbtide._library.pressure import available_bytes
@@ -104,7 +105,7 @@ def _page_size(engine: Engine, request: Size | None, budget: int) -> int:
     smallest = engine.smallest_page_size
     if engine.host_addressable:
         # The kernel limits the number of mappings, and so of frames.
-        scale = max(geometry.HUGE_PAGE // smallest, 1)
+        scale = max(HUGE_PAGE // smallest, 1)
         smallest = geometry.page_size_for(budget * scale) // scale
     if request is None:
         page = max(engine.page_size, smallest)

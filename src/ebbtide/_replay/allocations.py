@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ebbtide._base.sizes import GIB, TIB
-from ebbtide._system.geometry import HUGE_PAGE
+from ebbtide._core import HUGE_PAGE
 
 LARGEST_FILE = GIB
 MOST_BLOCKS = 4_000_000

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ebbtide._system.geometry import HUGE_PAGE
+from ebbtide._core import HUGE_PAGE
 
 _MOST_PAGES = 128
 _LONGEST_SECONDS = 1

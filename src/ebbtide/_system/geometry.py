@@ -6,12 +6,11 @@ from pathlib import Path
 
 from ebbtide._base.procfs import PROC, read_text
 from ebbtide._base.sizes import GIB, KIB, MIB
+from ebbtide._core import HUGE_PAGE, MAX_SUBPAGES
 
-HUGE_PAGE = 2 * MIB
 _USUAL_MAPPING_LIMIT = 65530
 _PROGRAM_MAPPINGS = 12000
 _MOST_SLOTS = 1 << 22
-_MOST_PIECES = 1 << 15
 _LARGEST_PIECE = 64 * KIB
 
 
@@ -32,7 +31,7 @@ def page_size_for(budget: int) -> int:
 def pieces_for(budget: int, page_size: int) -> tuple[int, int]:
     """The size of a split page's pieces, and how many the mappings left over allow."""
     spare = mapping_limit() - 2 * budget // page_size - _PROGRAM_MAPPINGS
-    most = min(max(spare // 2, 0), _MOST_PIECES)
+    most = min(max(spare // 2, 0), MAX_SUBPAGES)
     size = os.sysconf("SC_PAGE_SIZE")
     while 2 * size * most <= budget and 2 * size <= min(_LARGEST_PIECE, page_size // 4):
         size *= 2

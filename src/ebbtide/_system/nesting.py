@@ -7,7 +7,8 @@ from ebbtide import _core
 
 def enclosing_budget() -> int | None:
     """The budget of the job that this process is part of, if that job still runs."""
-    inode, _, rest = os.environ.get("EBBTIDE_JOB", "").partition(":")
-    if not inode.isdecimal():
+    reference = _core.parse_job_reference(os.fsencode(os.environ.get(_core.JOB_VARIABLE, "")))
+    if reference is None:
         return None
-    return _core.budget_of(os.fsencode(rest.partition(":")[2]), int(inode)) or None
+    inode, _, path = reference
+    return _core.budget_of(path, inode) or None

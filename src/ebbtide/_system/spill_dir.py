@@ -8,9 +8,8 @@ from pathlib import Path
 
 from ebbtide._base.console import UsageError
 from ebbtide._base.procfs import Mount, read_mounts
-from ebbtide._base.sizes import GIB, MIB, format_size, parse_size
-
-SMALLEST_SPILL_LIMIT = 2 * MIB
+from ebbtide._base.sizes import GIB, format_size, parse_size
+from ebbtide._core import HUGE_PAGE
 
 _RAM_FILESYSTEMS = {"devtmpfs", "hugetlbfs", "ramfs", "rootfs", "tmpfs"}
 _RAM_DEVICES = ("/dev/ram", "/dev/zram")
@@ -53,10 +52,10 @@ def choose_spill_limit(request: str | None, option: str, directory: Path) -> int
         limit = parse_size(request, whole=shutil.disk_usage(directory).free)
     except ValueError as error:
         raise UsageError(f"{option}: {error}") from None
-    if limit < SMALLEST_SPILL_LIMIT:
+    if limit < HUGE_PAGE:
         raise UsageError(
             f"{option}: {request!r} is too small: it is {format_size(limit)}, and one page is "
-            f"{format_size(SMALLEST_SPILL_LIMIT)}; give a larger size, like 20G"
+            f"{format_size(HUGE_PAGE)}; give a larger size, like 20G"
         )
     return limit
 

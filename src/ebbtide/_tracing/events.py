@@ -3,28 +3,15 @@
 import struct
 import time
 from collections.abc import Iterator
-from enum import IntEnum
 from typing import NamedTuple
+
+from ebbtide import _core
 
 # address, size, microseconds << 8 | kind, site
 EVENT = struct.Struct("<QQQI4x")
 
 
-class Kind(IntEnum):
-    START = 1
-    SPACE = 2
-    ALLOCATE = 3
-    FREE = 4
-    RESIZE = 5
-    READ = 6
-    WRITE = 7
-    FIRST_WRITE = 8
-    ZERO = 9
-    DISCARD = 10
-    MAP_FILE = 11
-    TICKS = 12
-    SITE = 13
-    END = 14  # added by the launcher
+Kind = _core.EventKind
 
 
 class Event(NamedTuple):
