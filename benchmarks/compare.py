@@ -50,7 +50,7 @@ BUDGETS: dict[str, dict[int, float | None]] = {
 HEADLINE_BUDGETS = {"finetune": 1150, "arrays": 480, "learn": 640}
 SLOW_DISK = ("arrays", 480)
 SLOW_DISK_RATE = 250e6
-MOST_OVER_BELADY = 1.15
+MAX_OVER_BELADY = 1.15
 PATTERN_BUDGET = 256
 # A cost of a few percent is lost in the noise of a workload's usual two to five steps.
 TRACED_STEPS = 7
@@ -281,7 +281,7 @@ def _traffic_row(name: str, mib: int, learned: Learned, has_goal: bool) -> dict[
         "ebbtide": f"{learned.measured / GIB:.2f} GiB",
         "Belady": f"{learned.belady / GIB:.2f} GiB",
         "Ratio": f"{ratio:.2f}x",
-        "Goal": verdict(ratio, MOST_OVER_BELADY if has_goal else None),
+        "Goal": verdict(ratio, MAX_OVER_BELADY if has_goal else None),
     }
 
 

@@ -58,14 +58,14 @@ _DEFINING_MODULES = {
     "Step": "_library.schedule",
     "Stream": "_library.streams",
 }
-_SUBMODULES = ("cupy", "export", "mindspore", "numa", "numpy", "torch")
+_PUBLIC_MODULES = ("cupy", "export", "mindspore", "numa", "numpy", "torch")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         from importlib import import_module
 
-        if name in _SUBMODULES:
+        if name in _PUBLIC_MODULES:
             return import_module(f"{__name__}.{name}")
         if name not in _DEFINING_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -75,11 +75,8 @@ if not TYPE_CHECKING:
         return value
 
     def __dir__() -> list[str]:
-        return [
-            *__all__,
-            "numa",
-            "numpy",
-        ]  # tools load what is listed, and the rest need frameworks
+        # Tools load each name that is listed, so the modules that need a framework are left out.
+        return [*__all__, "numa", "numpy"]
 
 
 del TYPE_CHECKING

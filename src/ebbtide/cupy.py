@@ -7,13 +7,13 @@ from typing import Any
 
 from ebbtide._base.errors import Error
 from ebbtide._base.totals import Stats
-from ebbtide._frameworks.registry import Served, devices
+from ebbtide._frameworks.registry import FrameworkDevice, devices
 from ebbtide._library.arguments import Size
 
 __all__ = ["empty_cache", "install", "stats"]
 
 _PER_THREAD_STREAM = 2
-_MOST_IDLE_STREAMS = 32
+_MAX_IDLE_STREAMS = 32
 
 
 def install(budget: Size | None = None) -> None:
@@ -36,8 +36,8 @@ def install(budget: Size | None = None) -> None:
 
 def empty_cache() -> None:
     """Gives the memory that no array uses back to the driver."""
-    for served in devices.served:
-        served.allocator.empty_cache()
+    for entry in devices.opened:
+        entry.allocator.empty_cache()
 
 
 def stats(device: int = 0) -> Stats:
@@ -47,15 +47,15 @@ def stats(device: int = 0) -> Stats:
 class _Block:
     __slots__ = ("__weakref__", "_allocator", "address")
 
-    def __init__(self, served: Served, size: int, stream: Any) -> None:
-        self._allocator, self.address = served.allocator, 0
+    def __init__(self, entry: FrameworkDevice, size: int, stream: Any) -> None:
+        self._allocator, self.address = entry.allocator, 0
         if stream.ptr == _PER_THREAD_STREAM:
             raise Error("ebbtide cannot follow per-thread default streams; use a cupy.cuda.Stream")
         if stream.ptr != 0:
             if stream.is_capturing():
                 raise Error("ebbtide cannot allocate while a stream captures a CUDA graph")
-            _streams.keep(served, stream, self)
-        self.address = served.allocator.allocate(size, stream.ptr)
+            _streams.keep(entry, stream, self)
+        self.address = entry.allocator.allocate(size, stream.ptr)
 
     def __del__(self) -> None:
         self._allocator.free(self.address)
@@ -65,11 +65,11 @@ class _Streams:
     """CuPy destroys a stream with its last reference, but a free records an event on it later."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[Served, int], tuple[object, weakref.WeakSet[_Block]]] = {}
+        self._kept: dict[tuple[FrameworkDevice, int], tuple[object, weakref.WeakSet[_Block]]] = {}
         self._lock = threading.RLock()
 
-    def keep(self, served: Served, stream: Any, block: _Block) -> None:
-        key = served, stream.ptr
+    def keep(self, entry: FrameworkDevice, stream: Any, block: _Block) -> None:
+        key = entry, stream.ptr
         with self._lock:
             if key not in self._kept:
                 self._drop_idle()
@@ -78,9 +78,9 @@ class _Streams:
 
     def _drop_idle(self) -> None:
         idle = [key for key, (_, blocks) in self._kept.items() if not blocks]
-        for served, handle in idle[:-_MOST_IDLE_STREAMS]:
-            served.allocator.forget_stream(handle)
-            del self._kept[served, handle]
+        for entry, handle in idle[:-_MAX_IDLE_STREAMS]:
+            entry.allocator.forget_stream(handle)
+            del self._kept[entry, handle]
 
 
 _streams = _Streams()

@@ -95,7 +95,8 @@ def _execute(operator: Operator, replay: Replay) -> None:
     def tensor(layout: Layout) -> torch.Tensor:
         buffer = replay[layout.key]
         pin = buffer._pin(0, buffer.size, write=layout.key in operator.step.write)
-        memory = array_over(pin, buffer.address, buffer.size, writable=True)  # PyTorch insists
+        # PyTorch does not support read-only arrays, so the pin alone records the access.
+        memory = array_over(pin, buffer.address, buffer.size, writable=True)
         return layout.over(torch.from_numpy(memory).untyped_storage())
 
     args, kwargs = tree_map_only(Layout, tensor, operator.arguments)

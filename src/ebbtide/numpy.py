@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ebbtide import _device
-from ebbtide._library.pressure import watch
+from ebbtide._library.pressure import pressure_monitor
 from ebbtide._system.nesting import enclosing_budget
 
 __all__ = ["pooled"]
@@ -34,7 +34,7 @@ def pooled() -> Iterator[None]:
         yield  # under `ebbtide run` arrays come from the pool already, and can be paged too
         return
     scope = _Scope()
-    watch.add(scope)
+    pressure_monitor.add(scope)
     former = _device.set_numpy_handler(_API, _HANDLER)
     _device.count_numpy_scopes(1)
     try:
@@ -42,4 +42,4 @@ def pooled() -> Iterator[None]:
     finally:
         _device.set_numpy_handler(_API, former)
         _device.count_numpy_scopes(-1)
-        watch.remove(scope)
+        pressure_monitor.remove(scope)

@@ -62,7 +62,7 @@ def offload(
     _is_in_block = True
     try:
         _start_pinning()
-        devices.start_offloading(budget, _live_storages() if devices.served else [])
+        devices.start_offloading(budget, _live_storages() if devices.opened else [])
         yield
     finally:
         _is_in_block = False

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import ebbtide
-from ebbtide._launcher.preload import find_guest, with_guest
+from ebbtide._launcher.preload import find_preload_library, with_preload
 from support import (
     EBBTIDE,
     MIB,
@@ -187,14 +187,14 @@ def test_the_launcher_imports_nothing_heavy():
     assert not parser & {"numpy", "rich"}
 
 
-def test_the_environment_gains_only_what_the_guest_needs():
+def test_the_environment_gains_only_what_the_preload_library_needs():
     env = {"LANG": "C", "LC_ALL": "", "LD_PRELOAD": "libm.so.6"}
     stock = set(run(["env", "-0"], env=env).stdout.split("\0"))
     outcome = run_ebbtide("--", "env", "-0", env=env).succeeded()
     ours = set(outcome.stdout.split("\0"))
     assert {entry for entry in stock ^ ours if not entry.startswith("EBBTIDE_")} == {
         "LD_PRELOAD=libm.so.6",
-        f"LD_PRELOAD={find_guest()}:libm.so.6",
+        f"LD_PRELOAD={find_preload_library()}:libm.so.6",
         "ARROW_DEFAULT_MEMORY_POOL=system",
         f"JOBLIB_TEMP_FOLDER={outcome.stats['spill_dir']}",
     }
@@ -202,55 +202,55 @@ def test_the_environment_gains_only_what_the_guest_needs():
 
 def test_the_users_arrow_pool_is_kept():
     chosen = {"ARROW_DEFAULT_MEMORY_POOL": "mimalloc"}
-    assert with_guest(chosen, find_guest()).items() >= chosen.items()
+    assert with_preload(chosen, find_preload_library()).items() >= chosen.items()
 
 
 def test_the_cxx_runtime_goes_before_another_allocator():
     if ctypes.util.find_library("stdc++") is None:
         pytest.skip("libstdc++ is not installed")
-    guest = find_guest()
-    preload = with_guest({"LD_PRELOAD": f"{guest} libjemalloc.so.2"}, guest)["LD_PRELOAD"]
-    assert preload == f"{guest}:libstdc++.so.6:libjemalloc.so.2"
+    library = find_preload_library()
+    preload = with_preload({"LD_PRELOAD": f"{library} libjemalloc.so.2"}, library)["LD_PRELOAD"]
+    assert preload == f"{library}:libstdc++.so.6:libjemalloc.so.2"
 
 
 @pytest.fixture(params=["with space", "with:colon", "with$LIB"])
-def unspellable_guest(request, tmp_path, monkeypatch):
+def oddly_placed_library(request, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     (tmp_path / request.param).mkdir()
-    return Path(shutil.copy(find_guest(), tmp_path / request.param))
+    return Path(shutil.copy(find_preload_library(), tmp_path / request.param))
 
 
-def test_the_guest_loads_from_a_path_that_ld_preload_cannot_spell(unspellable_guest):
-    """The launcher has ended, and each program in the chain still gets the guest just once."""
+def test_the_library_loads_from_a_path_that_ld_preload_cannot_spell(oddly_placed_library):
+    """The launcher has ended, and each program in the chain still gets the library just once."""
     launcher = code(f"""
         from pathlib import Path
-        from ebbtide._launcher.preload import with_guest
+        from ebbtide._launcher.preload import with_preload
 
-        print(with_guest({{}}, Path({str(unspellable_guest)!r}))["LD_PRELOAD"])
+        print(with_preload({{}}, Path({str(oddly_placed_library)!r}))["LD_PRELOAD"])
     """)
     preload = run_stock(*launcher).succeeded().stdout.strip()
     env = {"LD_PRELOAD": preload, "EBBTIDE_JOB": "1:65536:/nonexistent"}
     outcome = run(["env", "env", "sh", "-c", "echo $LD_PRELOAD; cat /proc/self/maps"], env=env)
     assert (outcome.stdout.splitlines()[0], outcome.stderr) == (preload, "")
-    assert str(unspellable_guest) in outcome.stdout
+    assert str(oddly_placed_library) in outcome.stdout
 
 
-def test_the_guest_is_not_linked_where_others_can_write(unspellable_guest, tmp_path):
+def test_the_library_is_not_linked_where_others_can_write(oddly_placed_library, tmp_path):
     links = tmp_path / f"ebbtide-{os.geteuid()}"
     links.mkdir()
     links.chmod(0o777)
-    link = Path(with_guest({}, unspellable_guest)["LD_PRELOAD"])
-    assert link.resolve() == unspellable_guest.resolve()
+    link = Path(with_preload({}, oddly_placed_library)["LD_PRELOAD"])
+    assert link.resolve() == oddly_placed_library.resolve()
     assert not any(links.iterdir())
     shutil.rmtree(link.parent)
 
 
-def test_a_preload_with_a_similar_name_is_not_taken_for_the_guest(tmp_path):
+def test_a_preload_with_a_similar_name_is_not_taken_for_ours(tmp_path):
     other = tmp_path / "libebbtide.so.notes"
     outcome = run_ebbtide(
         "--", "env", f"LD_PRELOAD={other}", "printenv", "LD_PRELOAD", budget="64M"
     )
-    assert outcome.stdout == f"{find_guest()}:{other}\n"
+    assert outcome.stdout == f"{find_preload_library()}:{other}\n"
 
 
 def test_a_static_program_runs_with_a_warning(tmp_path):

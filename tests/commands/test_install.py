@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ebbtide._launcher.preload import find_guest
+from ebbtide._launcher.preload import find_preload_library
 from support import MIB, PAGING_JOB, ROOT, code, read_stats, require, run, run_stock
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
@@ -18,7 +18,7 @@ NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}
 
 @pytest.fixture
 def folder():
-    """Open to every user, unlike pytest's own."""
+    """A temporary directory that every user can enter, unlike pytest's own."""
     with tempfile.TemporaryDirectory() as name:
         os.chmod(name, 0o777)
         yield Path(name)
@@ -80,8 +80,12 @@ def test_an_ordinary_user_without_a_home_can_page(wheel, folder):
     assert_pages(ebbtide, folder, env={"HOME": "/nonexistent", "EBBTIDE_SPILL_DIR": ""}, **NOBODY)
 
 
-def test_the_guest_needs_only_libc():
-    listing = run(["readelf", "--dynamic", find_guest()], env={"LC_ALL": "C"}).succeeded().stdout
+def test_the_preload_library_needs_only_libc():
+    listing = (
+        run(["readelf", "--dynamic", find_preload_library()], env={"LC_ALL": "C"})
+        .succeeded()
+        .stdout
+    )
     needed = set(re.findall(r"\(NEEDED\).*\[(.+?)\.so", listing))
     # Before glibc 2.34, libdl and libpthread were parts of it in files of their own.
     assert {name for name in needed if not name.startswith("ld-")} - {"libdl", "libpthread"} == {

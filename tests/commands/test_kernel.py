@@ -10,7 +10,7 @@ from support import (
     EBBTIDE,
     MIB,
     PAGING_JOB,
-    PATIENCE_SECONDS,
+    TIMEOUT_SECONDS,
     code,
     process_state,
     read_stats,
@@ -41,7 +41,7 @@ def execute(client, cell, on_output=lambda text: None):
             on_output(printed[-1])
 
     reply = client.execute_interactive(
-        cell, output_hook=collect, stop_on_error=False, timeout=PATIENCE_SECONDS
+        cell, output_hook=collect, stop_on_error=False, timeout=TIMEOUT_SECONDS
     )
     return reply["content"], "".join(printed)
 
@@ -50,7 +50,7 @@ def test_a_kernel_pages_survives_an_interrupt_and_shuts_down(monkeypatch, tmp_pa
     assert 'Installed "Python (ebbtide, 256M)"' in install("--budget", "256M").succeeded().stdout
     digest = run_stock(*code(PAGING_JOB)).succeeded().stdout
     monkeypatch.setenv("EBBTIDE_STATS", str(stats := tmp_path / "stats.json"))
-    manager, client = start_new_kernel(PATIENCE_SECONDS, kernel_name="ebbtide")
+    manager, client = start_new_kernel(TIMEOUT_SECONDS, kernel_name="ebbtide")
     try:
         assert execute(client, PAGING_JOB)[1] == digest
         endless = "print('begun', flush=True)\nwhile True: sum(a.sum() for a in arrays)"
@@ -73,7 +73,7 @@ def test_a_kernel_ends_when_its_server_is_killed():
     install("--budget", "256M").succeeded()
     server = code(f"""
         from jupyter_client.manager import start_new_kernel
-        manager, client = start_new_kernel({PATIENCE_SECONDS}, kernel_name="ebbtide")
+        manager, client = start_new_kernel({TIMEOUT_SECONDS}, kernel_name="ebbtide")
         print(manager.provisioner.pid, flush=True)
         input()
     """)

@@ -171,7 +171,7 @@ def test_snippets_run(page, tmp_path):
 
 
 def on_their_own_lines(snippets):
-    """So that a traceback's line numbers are the page's."""
+    """Keeps each snippet on its lines of the page, so that tracebacks point into the page."""
     source = ""
     for snippet in snippets:
         source += "\n" * (snippet.line - source.count("\n")) + snippet.text

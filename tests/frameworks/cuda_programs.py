@@ -29,8 +29,8 @@ def digest(tensors):
     return contents.hexdigest()
 
 
-def crowd():
-    """Tensors that leave no room for any others."""
+def fill_budget():
+    """Returns enough tensors to push all others off the device."""
     return [torch.full((8 * MIB,), float(value), device="cuda") for value in range(16)]
 
 
@@ -39,7 +39,7 @@ def train(model, loss_of, optimizer=torch.optim.AdamW, **options):
     optimizer = optimizer(model.parameters(), 1e-3, **options)
     for _ in range(3):
         loss_of(model).backward()
-        crowd()
+        fill_budget()
         nn.utils.clip_grad_value_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -82,7 +82,7 @@ def libraries():
         lambda x: (x > 2).nonzero(),
         lambda x: (x * (x > 3)).to_sparse().to_dense(),
     ) * 2:
-        crowd()
+        fill_budget()
         results.append(function(matrix))
     return digest(results)
 
@@ -125,12 +125,12 @@ def host_copies():
     dataset = torch.utils.data.TensorDataset(rows)
     loader = torch.utils.data.DataLoader(dataset, 2, num_workers=2, pin_memory=True)
     on_device = [batch.to("cuda", non_blocking=True) for (batch,) in loader]
-    crowd()
+    fill_budget()
     saved = io.BytesIO()
     torch.save(on_device, saved)
     saved.seek(0)
     loaded = torch.load(saved)
-    crowd()
+    fill_budget()
     assert torch.equal(torch.cat([each.cpu() for each in loaded]), rows)
     return digest(loaded), str(loaded[-1]), loaded[0][0, :3].tolist()
 
@@ -148,9 +148,9 @@ def triton_kernel():
 
     tensor = torch.randn(MIB, device="cuda")
     for _ in range(2):
-        crowd()
+        fill_budget()
         double[(1024,)](tensor)
-    crowd()
+    fill_budget()
     return digest([tensor])
 
 
@@ -159,7 +159,7 @@ def running_out():
     try:
         torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
     except RuntimeError as error:
-        return "CUDA out of memory" in str(error), digest([kept, *crowd()])
+        return "CUDA out of memory" in str(error), digest([kept, *fill_budget()])
     return None
 
 

@@ -156,7 +156,7 @@ def a_forked_child_may_free_but_not_allocate(fake, framework):
 
 
 def plugged(fake, kind, path, function):
-    """The C interface alone; tests/test_torch.py goes through ebbtide.torch."""
+    """The C interface alone; test_torch.py goes through ebbtide.torch."""
     from ebbtide._frameworks.registry import ENTRY_POINTS, devices
 
     library, allocate, free = ENTRY_POINTS

@@ -29,7 +29,7 @@ PROCESSOR_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 
 
 def limited_to(instruction_set):
-    """The environment that holds every library to it. "best" leaves them their own choice."""
+    """An environment that limits each library to the instruction set; "best" sets no limit."""
     if instruction_set == "best":
         return {}
     if instruction_set not in PROCESSOR_FLAGS:

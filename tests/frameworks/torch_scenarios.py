@@ -2,7 +2,7 @@
 
 The stand-in takes the place of PyTorch's C++ pluggable allocator, and puts CPU tensors in a fake
 device's memory. Each has pages of its own, which leave their addresses as soon as their last pin
-ends, so any touch outside a pin is a segmentation fault. tests/test_torch.py runs each scenario in
+ends, so any touch outside a pin is a segmentation fault. test_torch.py runs each scenario in
 a process of its own.
 """
 
@@ -35,7 +35,7 @@ PAGE = 16 * 1024
 
 
 def scenario(function):
-    """Marks a function for tests/test_torch.py to run."""
+    """Marks a function for test_torch.py to run."""
     return function
 
 
@@ -75,8 +75,8 @@ def stand_in(kind, driver, framework):
 
     def end_at_once(*arguments):
         end(*arguments)
-        for served in registry.devices.served:
-            served.device.synchronize()
+        for entry in registry.devices.opened:
+            entry.device.synchronize()
 
     PinningMode._end = end_at_once
     return fake
@@ -135,7 +135,7 @@ def train(budget, device="cpu", width=64, steps=3, after_step=lambda: None, **op
     return (losses, digest(model.parameters())), stats
 
 
-def crowd_out():
+def evict_everything():
     """Leaves nothing else on the device."""
     return [torch.zeros(MIB // 8) for _ in range(6)]
 
@@ -153,7 +153,7 @@ def a_learned_plan_reads_less():
     read = []
     train("3MiB", steps=5, after_step=lambda: read.append(ebbtide.torch.stats().spill_read_bytes))
     second_step, last_step = read[1] - read[0], read[-1] - read[-2]
-    assert registry.devices.served[0].learner._planner._period > 100
+    assert registry.devices.opened[0].learner._planner._period > 100
     assert last_step < second_step
 
 
@@ -162,9 +162,9 @@ def undeclared_writes_are_kept():
     with offload():
         norm, batch = nn.BatchNorm1d(PAGE), torch.arange(2.0 * PAGE).view(2, PAGE)
         for _ in range(3):
-            crowd_out()
+            evict_everything()
             norm(batch)
-        crowd_out()
+        evict_everything()
         assert torch.allclose(norm.running_mean, batch.mean(0) * (1 - 0.9**3))
 
 
@@ -175,9 +175,9 @@ def a_custom_operator_is_trusted_with_nothing():
     library.impl("bump", lambda x: (x.add_(1), None)[1], "CPU")
     with offload():
         tensor = torch.zeros(PAGE)
-        crowd_out()
+        evict_everything()
         torch.ops.scenario.bump(tensor)
-        crowd_out()
+        evict_everything()
         assert tensor.sum().item() == PAGE
 
 
@@ -190,7 +190,7 @@ def outputs_resizes_and_composites_are_covered():
         out.untyped_storage().resize_(8 * 4 * PAGE)
         with torch.inference_mode():
             flat = grid.t().reshape(-1)
-        crowd_out()
+        evict_everything()
         assert torch.equal(out[:6] - 1, flat.view(PAGE, 6).t())
 
 
@@ -203,7 +203,7 @@ def sparse_tensors_and_subclasses_are_covered():
         with warnings.catch_warnings(action="ignore"):
             sparse = eye.to_sparse(), eye.to_sparse_csr()
         pair = TwoTensor(eye, eye * 2)
-        crowd_out()
+        evict_everything()
         assert all(torch.equal(each @ ones, ones) for each in sparse)
         assert (pair + 1).b.sum().item() == 64 * 66
 
@@ -213,7 +213,7 @@ def gradients_with_no_memory_and_recomputation_are_covered():
     with offload():
         weights = torch.full((PAGE,), -2.0, requires_grad=True)
         loss = checkpoint(lambda x: x.sgn() + x.square(), weights, use_reentrant=False).sum()
-        crowd_out()
+        evict_everything()
         loss.backward()
         assert weights.grad.sum().item() == -4 * PAGE
 
@@ -223,7 +223,7 @@ def printing_converting_and_copying_are_covered():
     with offload():
         values = [torch.arange(4).sum() + step for step in range(2)]
         parameter = nn.Parameter(torch.ones(2))
-        crowd_out()
+        evict_everything()
         assert str(values) == "[tensor(6), tensor(7)]"
         assert "tensor([1., 1.]" in repr(parameter)
         assert torch.equal(torch.tensor(values), torch.arange(6, 8))
@@ -238,7 +238,7 @@ def a_tensor_whose_address_is_taken_stays():
         addressed, exported = torch.full((MIB // 8,), 3.0), torch.full((MIB // 8,), 4.0)
         address, array = addressed.data_ptr(), np.from_dlpack(exported)
         addressed += 1
-        crowd_out()
+        evict_everything()
         assert ctypes.c_float.from_address(address).value == array[-1] == 4
         with pytest.raises(ebbtide.OutOfMemory, match="1 MiB because raw addresses were taken"):
             torch.empty(3 * MIB // 8)
@@ -249,7 +249,7 @@ def a_hidden_workspace_stays():
     with offload():
         workspace = registry.devices.open(0).allocator.allocate(PAGE, 0)
         ctypes.memset(workspace, 5, PAGE)
-        crowd_out()
+        evict_everything()
         assert ctypes.string_at(workspace, PAGE) == b"\5" * PAGE
 
 

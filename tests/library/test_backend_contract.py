@@ -17,13 +17,13 @@ CONTRACT = []
 
 
 def clause(**options):
-    """Enrols `function(device)`, for a device opened with these options."""
+    """Registers `function(device)`, for a device opened with these options."""
 
-    def enrol(function):
+    def register(function):
         CONTRACT.append(pytest.param(function, options, id=function.__name__))
         return function
 
-    return enrol
+    return register
 
 
 def noise(seed, size):

@@ -1,4 +1,4 @@
-"""The vendors' drivers: their declarations, their absence, their refusals, and the fakes' teeth."""
+"""The vendors' drivers: declarations, absence and refusals, and the rules that fakes enforce."""
 
 import ctypes
 import importlib.util
@@ -38,7 +38,7 @@ def test_the_declarations_match_the_vendors_header(vendor, headers):
 
 
 def opening(name, **options):
-    """The error or the warning, as text."""
+    """Opens the device, and returns the error or the warning as text."""
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         try:
@@ -176,7 +176,7 @@ def test_paging_reuses_its_handles_and_copies_through_page_locked_memory(kind):
     assert with_fake(kind, cycling, kind) == (4, 0)
 
 
-def crowded(fake, kind):
+def on_a_full_device(fake, kind):
     with ebbtide.Device(kind, budget=8 * PAGE) as device:
         fake["capacity"] = 3 * PAGE
         buffers = [device.allocate(PAGE - 512) for _ in range(6)]
@@ -189,7 +189,7 @@ def crowded(fake, kind):
 
 @each_vendor
 def test_memory_that_another_process_took_makes_a_smaller_budget(kind):
-    with_fake(kind, crowded, kind)
+    with_fake(kind, on_a_full_device, kind)
 
 
 def sweep(fake, kind, sticks):

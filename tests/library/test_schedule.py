@@ -172,7 +172,7 @@ def blocked_product(tiles):
 
 
 def bytes_read(schedule, *, planned, pages=64):
-    """From disk, in three runs."""
+    """Returns the bytes that three runs read from disk."""
     with opened(pages) as device, Replay(device, schedule) as replay:
         for buffer in replay.values():
             buffer.view()[:] = 1

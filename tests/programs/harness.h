@@ -106,11 +106,11 @@ static inline size_t resident_bytes(const void* start, size_t size) {
   return bytes;
 }
 
-// Writes to ever more of other memory, until the range has left or `most` MiB have not done it.
-static inline bool press_out(const void* start, size_t size, size_t most) {
-  volatile char* ballast[most];
+// Writes to ever more of other memory, until the range has left or `max_mib` MiB have not done it.
+static inline bool press_out(const void* start, size_t size, size_t max_mib) {
+  volatile char* ballast[max_mib];
   size_t count = 0;
-  while (count < most && resident_bytes(start, size) != 0) {
+  while (count < max_mib && resident_bytes(start, size) != 0) {
     ballast[count++] = block(MIB);
     for (size_t index = count % 8 == 0 ? 0 : count - 1; index < count; ++index) {
       for (size_t at = 0; at < MIB; at += 16 * KIB) ballast[index][at] = 1;
@@ -129,9 +129,9 @@ static inline void* page_out(void* start, size_t size) {
 
 // Fails the case if pressure that evicts a later block takes any of the range.
 static inline void check_stays(const void* start, size_t size) {
-  void* witness = page_out(fill(block(64 * KIB), 64 * KIB), 64 * KIB);
+  void* later_block = page_out(fill(block(64 * KIB), 64 * KIB), 64 * KIB);
   CHECK(!press_out(start, size, 16) && resident_bytes(start, size) >= size);
-  free(witness);
+  free(later_block);
 }
 
 static inline void* out_zeros(size_t size) { return page_out(memset(block(size), 0, size), size); }

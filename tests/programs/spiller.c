@@ -45,7 +45,7 @@ SCENE(spill) {
   puts("right");
 }
 
-// Threads add to words all over an array, which makes the pager split its pages into pieces.
+// Threads add to words all over an array, which makes the pager split its pages into subpages.
 enum { kWords = 64 * MIB / 8, kScatterers = 4, kAdditions = 2500 };
 static _Atomic uint64_t* counters;
 static atomic_bool is_split;
@@ -57,7 +57,7 @@ static void* scatter_some(void* first) {
     _Atomic uint64_t* word = counters + rand_r(&seed) % kWords;
     *word += 1ul << 32;
     CHECK(++additions < 100000);
-    // Only a piece can be in memory while a neighbour in its page is not.
+    // Only a subpage can be in memory while a neighbour in its page is not.
     char* near = (char*)((uintptr_t)word ^ (256 * KIB));
     if (!is_split && resident_bytes(word, 1) != 0 && resident_bytes(near, 1) == 0) {
       is_split = resident_bytes(word, 1) != 0;
@@ -75,7 +75,7 @@ SCENE(scatter) {
   }
   for (size_t index = 0; index < kScatterers; ++index) join(threads[index]);
 
-  // The kernel reads the first part while it is in pieces.
+  // The kernel reads the first part while it is in subpages.
   static uint64_t copy[MIB / 8];
   const int file = pattern_file("data", 0);
   CHECK((size_t)granted((void*)pwrite(file, counters, MIB, 0), (void*)-1) == MIB);

@@ -122,7 +122,7 @@ def test_blocks_go_where_a_real_job_puts_them():
 
 
 @pytest.mark.parametrize(
-    ("name", "peak_live", "most_over_live", "recorded_over_live"),
+    ("name", "peak_live", "max_over_live", "recorded_over_live"),
     [
         ("A.1048576.csv", 1_048_576, 2, None),
         ("resnet50.csv", 1_515_472_556, 1.02, None),
@@ -135,12 +135,12 @@ def test_blocks_go_where_a_real_job_puts_them():
         ("medium_512_training_memory_snapshot.pickle", 12_426_629_128, 1.019, 1.019),
     ],
 )
-def test_public_traces(name, peak_live, most_over_live, recorded_over_live):
+def test_public_traces(name, peak_live, max_over_live, recorded_over_live):
     folder = os.environ.get("PUBLIC_TRACES")
     if folder is None:
         pytest.skip("set PUBLIC_TRACES to a folder of the traces in docs/reports.md")
     figures = measure(read_allocations(next(Path(folder).rglob(name))))
     assert figures.peak_live_bytes == peak_live
-    assert peak_live <= figures.peak_physical_bytes <= most_over_live * peak_live
+    assert peak_live <= figures.peak_physical_bytes <= max_over_live * peak_live
     if recorded_over_live is not None:
         assert round(figures.recorded_peak_bytes / peak_live, 3) == recorded_over_live

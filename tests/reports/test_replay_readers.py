@@ -95,7 +95,7 @@ def test_a_bad_row_is_named_by_its_line(row, cause):
         ("id,lower,upper,bytes\n0,0,1,1\n", "line 1: the header has no column named size"),
         ("id,lower,upper,size,size\n", "two columns are named size"),
         ("0,0,1,1\n", "a table with the header id,lower,upper,size"),
-        (HEADER + "\n" * csv_reader.MOST_LINES, "more than 4,000,000 lines"),
+        (HEADER + "\n" * csv_reader.MAX_LINES, "more than 4,000,000 lines"),
         (gzip.compress(CLEAN.encode()), "unpack it first"),
     ],
     ids=range(7),
@@ -200,8 +200,8 @@ def test_a_pickle_bomb_is_refused(bomb):
 @pytest.mark.parametrize(
     ("module", "limit", "data", "what"),
     [
-        (snapshot_reader, "MOST_EVENTS", pickle.dumps(SNAPSHOT), "events"),
-        (plain_pickle, "MOST_CONTAINERS", b"\x80\x04]" + b"]a" * 10_000 + b".", "objects"),
+        (snapshot_reader, "MAX_EVENTS", pickle.dumps(SNAPSHOT), "events"),
+        (plain_pickle, "MAX_CONTAINERS", b"\x80\x04]" + b"]a" * 10_000 + b".", "objects"),
     ],
     ids=["events", "objects"],
 )

@@ -18,12 +18,12 @@ from ebbtide._replay.files import open_recording, read_allocations
 from ebbtide._replay.snapshot_writer import snapshot_of
 from ebbtide._report import charts, terminal
 from ebbtide._report.analysis import analyse
-from ebbtide._report.curve import Pace, Point, draw_curve
+from ebbtide._report.curve import Point, TimeModel, draw_curve
 from ebbtide._report.page import render_page
 from ebbtide._system.disk_speed import DiskSpeed
 from ebbtide._tracing.events import Kind
 from support import EBBTIDE, GIB, MIB, run, run_ebbtide
-from support.traces import BASE, PAGE, Script
+from support.traces import BASE, PAGE, TraceBuilder
 
 JOB = """\
 import numpy as np
@@ -55,16 +55,16 @@ def real(tmp_path_factory):
 
 def loop_trace(path, passes, **header):
     """Holds 400 MiB, and reads all of it in each pass."""
-    script = Script(path, **header)
-    script.start(0)
-    script.allocate(0, PAGE, 400 * MIB, f"{HOSTILE}.py\t7\t</script>\n{HOSTILE}\t9\t{HOSTILE}")
-    script.touch(0, PAGE, 400 * MIB)
+    builder = TraceBuilder(path, **header)
+    builder.start(0)
+    builder.allocate(0, PAGE, 400 * MIB, f"{HOSTILE}.py\t7\t</script>\n{HOSTILE}\t9\t{HOSTILE}")
+    builder.touch(0, PAGE, 400 * MIB)
     for _ in range(passes):
-        script.sample(resident_bytes=200 * MIB, spilled_bytes=400 * MIB, live_bytes=400 * MIB)
-        script.allocate(0, GIB, 8 * MIB, "train.py\t20\tstep")
-        script.touch(0, PAGE, 400 * MIB, Kind.READ)
-        script.free(0, GIB, 8 * MIB)
-    script.close()
+        builder.sample(resident_bytes=200 * MIB, spilled_bytes=400 * MIB, live_bytes=400 * MIB)
+        builder.allocate(0, GIB, 8 * MIB, "train.py\t20\tstep")
+        builder.touch(0, PAGE, 400 * MIB, Kind.READ)
+        builder.free(0, GIB, 8 * MIB)
+    builder.close()
     return path
 
 
@@ -108,16 +108,16 @@ def test_a_cut_trace_is_read_up_to_the_cut(real, tmp_path):
 
 
 def test_processes_have_their_own_pools_and_their_blocks_end_with_them(tmp_path):
-    script = Script(tmp_path / "trace")
-    script.start(0)
-    script.allocate(0, PAGE, 100)
+    builder = TraceBuilder(tmp_path / "trace")
+    builder.start(0)
+    builder.allocate(0, PAGE, 100)
     for worker in (1, 2):
-        script.start(worker)
-        script.free(worker, PAGE, 100)  # it came with the fork
-        script.allocate(worker, PAGE, 20)
-        script.add(worker, Kind.RESIZE, BASE + PAGE, 30)
-        script.add(worker, Kind.END, 0)
-    script.close()
+        builder.start(worker)
+        builder.free(worker, PAGE, 100)  # it came with the fork
+        builder.allocate(worker, PAGE, 20)
+        builder.add(worker, Kind.RESIZE, BASE + PAGE, 30)
+        builder.add(worker, Kind.END, 0)
+    builder.close()
     allocations = read_allocations(tmp_path / "trace")
     assert allocations.live_bytes().tolist() == [100, *[120, 100, 130, 100] * 2]
     assert measure(allocations).peak_physical_bytes == 2 * PAGE
@@ -191,14 +191,14 @@ def test_a_browser_draws_the_page_and_names_stay_text(tmp_path):
 
 
 def test_the_page_stays_small_and_keeps_the_peak_of_a_long_trace(tmp_path):
-    script = Script(tmp_path / "trace")
-    script.start(0)
+    builder = TraceBuilder(tmp_path / "trace")
+    builder.start(0)
     for step in range(10_000):
         size = 900 * MIB if step == 6789 else PAGE
-        script.allocate(0, PAGE, size, f"train.py\t{step % 50}\tstep")
-        script.sample(resident_bytes=size)
-        script.free(0, PAGE, size)
-    script.close()
+        builder.allocate(0, PAGE, size, f"train.py\t{step % 50}\tstep")
+        builder.sample(resident_bytes=size)
+        builder.free(0, PAGE, size)
+    builder.close()
     analysis = analyse(tmp_path / "trace", [], GIB)
     assert len(render_page(analysis).encode()) < 6_000_000
     for series in (
@@ -224,16 +224,16 @@ def test_the_recommendation_is_just_above_the_knee():
 @pytest.mark.parametrize(
     ("calibrate", "gib_each_way", "stalled", "seconds"),
     [
-        (Pace.on_same_disk, 0, 1, 20 + 16),  # it never paged, so nothing is known to be hidden
-        (Pace.on_same_disk, 4, 2, 18 + 4),  # it waited for a quarter of the disk's time
-        (Pace.on_same_disk, 20, 10, 10 + 4),  # it found the disk twice as fast
-        (Pace.on_another_disk, 4, 2, 18 + 16),
+        (TimeModel.on_same_disk, 0, 1, 20 + 16),  # it never paged, so nothing is known to be hidden
+        (TimeModel.on_same_disk, 4, 2, 18 + 4),  # it waited for a quarter of the disk's time
+        (TimeModel.on_same_disk, 20, 10, 10 + 4),  # it found the disk twice as fast
+        (TimeModel.on_another_disk, 4, 2, 18 + 16),
     ],
 )
 def test_time_is_predicted_from_how_long_the_run_waited(calibrate, gib_each_way, stalled, seconds):
     moved = Traffic(gib_each_way * GIB, gib_each_way * GIB)
-    pace = calibrate(DiskSpeed(GIB, GIB), moved, 20, stalled)
-    assert pace.point(GIB, Traffic(8 * GIB, 8 * GIB)).seconds == seconds
+    model = calibrate(DiskSpeed(GIB, GIB), moved, 20, stalled)
+    assert model.point(GIB, Traffic(8 * GIB, 8 * GIB)).seconds == seconds
 
 
 @pytest.mark.parametrize(
@@ -259,7 +259,7 @@ def test_bad_usage_is_refused_and_nothing_is_lost(real, words, cause):
 
 
 def test_a_trace_past_the_limit_is_refused(monkeypatch, tmp_path):
-    monkeypatch.setattr(trace_reader, "MOST_EVENTS", 100)
+    monkeypatch.setattr(trace_reader, "MAX_EVENTS", 100)
     with pytest.raises(UsageError, match="more than 100 events"):
         read_allocations(loop_trace(tmp_path / "trace", 1))
 
@@ -273,19 +273,19 @@ def test_a_senseless_trace_is_reported_or_refused(tmp_path, rounds):
     reported = 0
     for seed in range(rounds):
         rng = random.Random(seed)
-        script = Script(path := tmp_path / "trace", command=rng.choice(ODD_VALUES))
+        builder = TraceBuilder(path := tmp_path / "trace", command=rng.choice(ODD_VALUES))
         for process in range(rng.randrange(3)):
-            script.start(process)
+            builder.start(process)
         for _ in range(rng.randrange(40)):
             address = BASE + rng.randrange(8) * rng.choice([64, PAGE])
             size = rng.choice([0, 64, PAGE, 9 * MIB])
             if rng.random() < 0.03:
                 address, size = (rng.choice([old, rng.getrandbits(64)]) for old in (address, size))
-            script.now = max(script.now + rng.choice([0, 0, -5000]), 0)
-            script.add(rng.randrange(2), rng.choice([3, 3, 7, *range(16)]), address, size, 1)
+            builder.now = max(builder.now + rng.choice([0, 0, -5000]), 0)
+            builder.add(rng.randrange(2), rng.choice([3, 3, 7, *range(16)]), address, size, 1)
             if rng.random() < 0.1:
-                script.sample(**{rng.choice(SAMPLED): rng.choice(ODD_VALUES)})
-        script.close(exit_status=rng.choice(ODD_VALUES), lost_events=rng.choice(ODD_VALUES))
+                builder.sample(**{rng.choice(SAMPLED): rng.choice(ODD_VALUES)})
+        builder.close(exit_status=rng.choice(ODD_VALUES), lost_events=rng.choice(ODD_VALUES))
         with contextlib.suppress(UsageError):
             analysis = analyse(path, [], GIB)
             json.dumps(analysis.to_json(), allow_nan=False)

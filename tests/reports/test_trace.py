@@ -115,7 +115,7 @@ def test_other_files_are_refused_by_name(tmp_path, contents, message):
         Trace(path)
 
 
-def test_a_column_walk_reads_pieces_and_not_whole_pages():
+def test_a_column_walk_reads_subpages_and_not_whole_pages():
     program = """
         import hashlib
         import numpy as np

@@ -5,7 +5,7 @@ import pytest
 from support import code, run_ebbtide
 
 
-def run_crowded(source):
+def run_with_small_disk(source):
     """Memory and disk hold 250 to 300 MiB of blocks."""
     outcome = run_ebbtide(*code(source), budget="192M", flags=["--spill-limit", "192M"])
     return outcome.succeeded().stdout.split()
@@ -17,7 +17,7 @@ def run_crowded(source):
     ids=["threads", "processes", "one after another"],
 )
 def test_of_several_blocks_that_each_fit_only_one_is_granted(worker, delay):
-    verdicts = run_crowded(f"""
+    verdicts = run_with_small_disk(f"""
         import multiprocessing, os, threading, time
         import numpy as np
 
@@ -45,7 +45,7 @@ def test_of_several_blocks_that_each_fit_only_one_is_granted(worker, delay):
 @pytest.mark.parametrize("step_mib", [10, 40])
 @pytest.mark.parametrize("first", ["del inherited", "pass"], ids=["frees", "keeps"])
 def test_a_child_gets_what_its_parent_leaves(first, step_mib):
-    [granted] = run_crowded(f"""
+    [granted] = run_with_small_disk(f"""
         import os
         import numpy as np
 
@@ -66,7 +66,7 @@ def test_a_child_gets_what_its_parent_leaves(first, step_mib):
 
 
 def test_what_a_dead_process_was_granted_can_be_granted_again():
-    assert run_crowded("""
+    assert run_with_small_disk("""
         import os, signal
         import numpy as np
 
@@ -80,7 +80,7 @@ def test_what_a_dead_process_was_granted_can_be_granted_again():
 
 
 def test_a_block_cannot_grow_past_what_memory_and_disk_hold():
-    [size] = run_crowded("""
+    [size] = run_with_small_disk("""
         block = bytearray()
         try:
             while len(block) < 500 << 20:

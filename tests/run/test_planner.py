@@ -5,7 +5,7 @@ import random
 import pytest
 
 from ebbtide._base.console import Console
-from ebbtide._planning.period import Rhythm
+from ebbtide._planning.period import PeriodFinder
 from ebbtide._planning.planner import Planner
 from ebbtide._planning.simulator import Simulator, Traffic
 from ebbtide._system.geometry import headroom_for
@@ -160,12 +160,12 @@ def test_a_program_that_changes_its_ways_falls_back(tmp_path):
     assert traffic_of_scans(after_training=True) <= traffic_of_scans(after_training=False) + 120
 
 
-def rhythm_of(allocations):
-    rhythm = Rhythm()
+def finder_of(allocations):
+    finder = PeriodFinder()
     for size, freed_age in allocations:
-        rhythm.freed(freed_age)
-        rhythm.allocated(size)
-    return rhythm
+        finder.freed(freed_age)
+        finder.allocated(size)
+    return finder
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -177,7 +177,7 @@ def test_the_period_is_the_step_and_not_its_layer(seed):
 
     step = stretch(5) + stretch(rng.randrange(3, 30)) * rng.randrange(2, 24) + stretch(20)
     history = stretch(rng.randrange(50)) + 2 * step + step[: rng.randrange(len(step))]
-    assert rhythm_of(history).period(0) == len(step)
+    assert finder_of(history).period(0) == len(step)
 
 
 def test_skipped_events_keep_time_by_large_blocks_alone():
@@ -192,10 +192,10 @@ def test_skipped_events_keep_time_by_large_blocks_alone():
 
 def test_equal_sizes_do_not_hide_the_period():
     step = [(MIB, age) for age in (0, 0, 1, 0, 2, 5, 0, 1, 1, 7)]
-    assert rhythm_of(3 * step).period(1) == len(step)
+    assert finder_of(3 * step).period(1) == len(step)
 
 
 def test_noise_has_no_period():
     rng = random.Random(0)
     noise = [(rng.randrange(1 << 30), rng.randrange(1000)) for _ in range(500)]
-    assert rhythm_of(noise).period(0) == 0
+    assert finder_of(noise).period(0) == 0

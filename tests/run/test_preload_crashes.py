@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from support import EBBTIDE, PATIENCE_SECONDS, code, read_stats, run_ebbtide, started, wait_until
+from support import EBBTIDE, TIMEOUT_SECONDS, code, read_stats, run_ebbtide, started, wait_until
 from support.c_programs import program, run_paged, run_plainly
 
 
@@ -84,6 +84,6 @@ def test_ctrl_c_interrupts_paging_and_loses_nothing(tmp_path):
         assert process.stdout.readline() == "ready\n"
         wait_until(lambda: read_stats(stats).get("spill_read_bytes"))
         os.killpg(process.pid, signal.SIGINT)
-        stdout, stderr = process.communicate(timeout=PATIENCE_SECONDS)
+        stdout, stderr = process.communicate(timeout=TIMEOUT_SECONDS)
     assert (process.returncode, stdout) == (-signal.SIGINT, "True\n")
     assert stderr.count("KeyboardInterrupt") == 1

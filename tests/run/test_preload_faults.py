@@ -39,7 +39,7 @@ SWEPT = [(kind, sticky) for kind in ("mapping", "read", "write") for sticky in (
 
 
 def run_with_fault(kind: str, nth: int, sticky: bool, scene: str = "spill") -> Outcome:
-    """In the scene that splits pages, only the calls for pieces can fail."""
+    """In the scene that splits pages, only the calls for subpages can fail."""
     largest = MIB // 16 if scene == "scatter" else sys.maxsize
     settings = [f"LD_PRELOAD={library('fault_shim')}", f"FAULT={kind} {nth} {sticky:d} {largest}"]
     return run_paged("env", *settings, program("spiller"), scene, torture=False)
@@ -96,7 +96,7 @@ def test_each_call_fails_in_turn(kind, sticky):
 
 
 @pytest.mark.parametrize(("kind", "ending"), [("write", "right"), ("flipped_bit", "stopped")])
-def test_a_call_for_a_piece_fails(kind, ending):
+def test_a_call_for_a_subpage_fails(kind, ending):
     outcome = run_with_fault(kind, 10, False, "scatter")
     assert has_fired(outcome), outcome.stderr
     assert ending_of(outcome, kind, False) == ending
@@ -118,7 +118,7 @@ def test_the_engine_checks_its_records_inside_the_tests_jobs():
 
 @pytest.mark.long
 @pytest.mark.parametrize(("kind", "sticky"), SWEPT)
-def test_calls_for_pieces_fail(kind, sticky):
+def test_calls_for_subpages_fail(kind, sticky):
     """There are thousands, and they repeat every few calls."""
     for nth in (*range(30, 36), *range(20000, 20006)) if kind == "mapping" else (1, 2, 500):
         outcome = run_with_fault(kind, nth, sticky, "scatter")

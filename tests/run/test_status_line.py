@@ -9,7 +9,7 @@ import pexpect
 import pyte
 import pytest
 
-from support import EBBTIDE, PATIENCE_SECONDS, code, read_stats, run_ebbtide, wait_until
+from support import EBBTIDE, TIMEOUT_SECONDS, code, read_stats, run_ebbtide, wait_until
 
 ROWS, COLUMNS = 10, 90
 # Pages, and then runs each line that it is sent.
@@ -29,7 +29,7 @@ class Terminal:
         self._stream = pyte.ByteStream(self.screen)
         self.raw = b""
         self.process = pexpect.spawn(
-            command[0], command[1:], dimensions=(ROWS, COLUMNS), env=env, timeout=PATIENCE_SECONDS
+            command[0], command[1:], dimensions=(ROWS, COLUMNS), env=env, timeout=TIMEOUT_SECONDS
         )
 
     def wait_for(self, condition):

@@ -1,4 +1,4 @@
-"""Memory that crowds in beside the paged blocks, faster or finer than the launcher can see it."""
+"""Unpageable memory that grows too fast, or in steps too small, for the launcher to see it."""
 
 import pytest
 
@@ -64,19 +64,19 @@ def test_a_wide_pool_fits_with_the_kernels_memory_for_it():
 
 
 GROWTH = {
-    "shared, filled later": "m = mmap.mmap(-1, size); crowd(); fill(m)",
-    "private, filled later": "m = mmap.mmap(-1, size, mmap.MAP_PRIVATE); crowd(); fill(m)",
-    "private, filled at once": "crowd(); m = mmap.mmap(-1, size, mmap.MAP_PRIVATE); fill(m)",
+    "shared, filled later": "m = mmap.mmap(-1, size); use_up(); fill(m)",
+    "private, filled later": "m = mmap.mmap(-1, size, mmap.MAP_PRIVATE); use_up(); fill(m)",
+    "private, filled at once": "use_up(); m = mmap.mmap(-1, size, mmap.MAP_PRIVATE); fill(m)",
     "filled by a thread": (
-        "m = mmap.mmap(-1, size, mmap.MAP_PRIVATE); crowd(); ThreadPoolExecutor().submit(fill, m)"
+        "m = mmap.mmap(-1, size, mmap.MAP_PRIVATE); use_up(); ThreadPoolExecutor().submit(fill, m)"
         ".result()"
     ),
-    "populated": "crowd(); m = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)",
-    "read into": "m = mmap.mmap(-1, size); crowd(); os.preadv(source.fileno(), [m], 0)",
-    "written": "crowd(); os.write(file, bytes(size))",
-    "written bit by bit": "crowd(); [os.write(file, bytes(8192)) for _ in range(size // 8192)]",
-    "sent": "crowd(); os.sendfile(file, source.fileno(), 0, size)",
-    "allocated": "crowd(); os.posix_fallocate(file, 0, size)",
+    "populated": "use_up(); m = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)",
+    "read into": "m = mmap.mmap(-1, size); use_up(); os.preadv(source.fileno(), [m], 0)",
+    "written": "use_up(); os.write(file, bytes(size))",
+    "written bit by bit": "use_up(); [os.write(file, bytes(8192)) for _ in range(size // 8192)]",
+    "sent": "use_up(); os.sendfile(file, source.fileno(), 0, size)",
+    "allocated": "use_up(); os.posix_fallocate(file, 0, size)",
 }
 
 
@@ -86,7 +86,7 @@ def growing(how):
         from concurrent.futures import ThreadPoolExecutor
         import numpy as np
 
-        def crowd():
+        def use_up():
             global data
             data = np.ones(240 << 20, np.uint8)
             time.sleep(1.2)  # any room that was made beforehand lapses

@@ -13,7 +13,7 @@ from distributed import Client, LocalCluster
 from support import (
     CAPPED,
     EBBTIDE,
-    PATIENCE_SECONDS,
+    TIMEOUT_SECONDS,
     Outcome,
     read_stats,
     require_kernel_limit,
@@ -78,16 +78,16 @@ def test_dask_workers_each_run_a_task_larger_than_their_budget(tmp_path):
             )
             for path in stats_paths
         ]
-        client.wait_for_workers(2, PATIENCE_SECONDS)
+        client.wait_for_workers(2, TIMEOUT_SECONDS)
         totals = [
             client.submit(total_of_multiples, factor, workers=[address])
             for factor, address in enumerate(client.nthreads(), start=2)
         ]
         expected = [factor * count * (count - 1) // 2 for factor in (2, 3)]
-        assert [total.result(PATIENCE_SECONDS) for total in totals] == expected
+        assert [total.result(TIMEOUT_SECONDS) for total in totals] == expected
         del totals
         wait_until(lambda: not any(client.has_what().values()))  # or the last worker cannot retire
         client.retire_workers(list(client.nthreads()))
         for launcher, path in zip(launchers, stats_paths, strict=True):
-            log, _ = launcher.communicate(timeout=PATIENCE_SECONDS)
+            log, _ = launcher.communicate(timeout=TIMEOUT_SECONDS)
             assert_paged(Outcome(launcher.returncode, "", log, read_stats(path)).succeeded())

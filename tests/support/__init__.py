@@ -23,8 +23,8 @@ EBBTIDE = (sys.executable, "-m", "ebbtide")
 MIB = 1 << 20
 GIB = 1 << 30
 
-# Only a guard against hangs: no test asserts a speed.
-PATIENCE_SECONDS = 120
+# This only guards against hangs: no test asserts a speed.
+TIMEOUT_SECONDS = 120
 
 Word = str | Path
 
@@ -86,7 +86,7 @@ def run(
     *,
     cap_mib: int | None = None,
     stdin: str = "",
-    timeout: float = PATIENCE_SECONDS,
+    timeout: float = TIMEOUT_SECONDS,
     **options: Any,
 ) -> Outcome:
     """Runs any command. With `cap_mib` it is under a kernel limit, or the test is skipped."""
@@ -155,7 +155,7 @@ def writable_memory_cgroup(
 
 
 def wait_until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
@@ -180,7 +180,7 @@ def _why_it_fails(probe: tuple[Word, ...]) -> str | None:
 
 def _end_group(leader: subprocess.Popen[str]) -> None:
     if leader.poll() is None:
-        # A chance for the cap script to remove its cgroup.
+        # SIGTERM comes first, so that the cap script can remove its cgroup.
         os.killpg(leader.pid, signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):
             leader.wait(5)

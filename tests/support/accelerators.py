@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from support import PATIENCE_SECONDS, ROOT, code, run_stock
+from support import ROOT, TIMEOUT_SECONDS, code, run_stock
 
 FAKES = ROOT / "tests" / "fakes"
 SONAMES = {"cuda": "libcuda.so.1", "ascend": "libascendcl.so", "gmem": "libgmem.so"}
@@ -118,7 +118,7 @@ def in_process(body, *arguments, start="forkserver"):
     """Returns or raises what `body(*arguments)` does, in a new process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context(start)) as pool:
         try:
-            return pool.submit(body, *arguments).result(PATIENCE_SECONDS)
+            return pool.submit(body, *arguments).result(TIMEOUT_SECONDS)
         except TimeoutError:
             for process in pool._processes.values():
                 process.kill()

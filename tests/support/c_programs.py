@@ -13,7 +13,7 @@ from support import ROOT, Outcome, Word, require, run, run_ebbtide
 
 SOURCES = ROOT / "tests" / "programs"
 COMPILER = os.environ.get("CC", "cc")
-# No built-ins, so that each call in the source is the call that is made.
+# Built-ins are off, so that each call in the source is the call that is made.
 _FLAGS = ("-O1", "-g", "-pthread", "-D_GNU_SOURCE", "-fno-builtin", "-U_FORTIFY_SOURCE")
 
 

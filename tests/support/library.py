@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import ebbtide
-from support import PATIENCE_SECONDS
+from support import TIMEOUT_SECONDS
 
 PAGE = 64 << 10
 
@@ -40,7 +40,7 @@ def holds(buffer: ebbtide.Buffer, seed: int = 0) -> bool:
 def stalled(stream: ebbtide.Stream) -> Iterator[threading.Event]:
     """The stream does nothing until the block ends, or the event is set."""
     gate = threading.Event()
-    stream.submit(gate.wait, PATIENCE_SECONDS)
+    stream.submit(gate.wait, TIMEOUT_SECONDS)
     try:
         yield gate
     finally:

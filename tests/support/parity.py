@@ -22,7 +22,7 @@ def assert_paged(outcome: Outcome) -> None:
 
 
 def warnings_in(outcome: Outcome) -> list[str]:
-    """All but that of thrashing, which depends on how busy the machine is."""
+    """Leaves out the thrashing warning, which depends on how busy the machine is."""
     lines = outcome.stderr.splitlines()
     return [line for line in lines if "ebbtide: warning" in line and "thrashing" not in line]
 

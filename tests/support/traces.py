@@ -1,4 +1,4 @@
-"""Writes traces of imagined jobs."""
+"""Writes synthetic traces."""
 
 import struct
 
@@ -12,7 +12,7 @@ BASE = 1 << 44
 UNPAGEABLE = 30 * MIB
 
 
-class Script:
+class TraceBuilder:
     """Each step takes a millisecond. Offsets are from the start of a process's space."""
 
     def __init__(self, path, **header):

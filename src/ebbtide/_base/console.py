@@ -1,4 +1,4 @@
-"""Our own lines on stderr: plain text, so that logs can be searched."""
+"""Writes ebbtide's own lines to stderr, as plain text so that logs can be searched."""
 
 import contextlib
 import os
@@ -33,12 +33,12 @@ class Console:
 
 
 def printable(text: str) -> str:
-    """Spells out what a terminal would obey or hide, such as an escape or a stray byte."""
+    """Escapes what a terminal would obey or hide, such as a control code or an invalid byte."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _write(prefix: str, message: str) -> None:
-    # Unbuffered and forgiving: a closed stderr must not change the job's exit status.
+    # The write is unbuffered and ignores errors: a closed stderr must not change the exit status.
     if sys.stderr is not None:
         line = f"{prefix}{printable(message)}\n"
         with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ class Error(Exception):
     __module__ = "ebbtide"
 
 
-# In this order, or it cannot be unpickled once Dask has loaded tblib.
+# With its bases in the other order, this class cannot be unpickled once Dask has loaded tblib.
 class OutOfMemory(MemoryError, Error):
     """A request cannot be met. No buffer has lost its contents."""
 

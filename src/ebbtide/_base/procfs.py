@@ -28,7 +28,10 @@ class MachineMemory:
 
 
 def read_text(path: Path | str) -> str:
-    """A kernel file's text. Empty if it is missing: processes and cgroups vanish at any time."""
+    """Returns a kernel file's text, or "" if it is missing.
+
+    Processes and cgroups can vanish at any time.
+    """
     # Surveys read these many times a second, and file objects would double what that costs.
     try:
         file = os.open(path, os.O_RDONLY)
@@ -41,7 +44,7 @@ def read_text(path: Path | str) -> str:
 
 
 def read_counters(path: Path | str, *names: str) -> dict[str, int]:
-    """Those of `names` that have a `name number` line, in a file such as meminfo or memory.stat."""
+    """Returns those of `names` that have a `name number` line, as in meminfo or memory.stat."""
     lines = re.findall(rf"\n({'|'.join(names)}):?[ \t]+(\d+)\b", "\n" + read_text(path))
     return {name: int(number) for name, number in lines}
 
@@ -51,7 +54,7 @@ def read_counter(path: Path, name: str) -> int | None:
 
 
 def read_meminfo(proc: Path = PROC) -> MachineMemory:
-    """In bytes."""
+    """Returns the machine's memory in bytes."""
     counters = read_counters(proc / "meminfo", "MemTotal", "MemFree", "MemAvailable")
     total, free = counters["MemTotal"], counters["MemFree"]
     return MachineMemory(total * KIB, free * KIB, counters.get("MemAvailable", free) * KIB)

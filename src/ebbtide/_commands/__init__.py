@@ -1,1 +1,1 @@
-"""A module for each command. All load at every start, so they import their work only when run."""
+"""The command line. Every start loads all commands, so each imports its work only when run."""

@@ -8,7 +8,7 @@ import typer
 from ebbtide._commands.options import TraceFile, refusing_bad_usage
 from ebbtide._commands.outputs import check_output, write_output
 
-# The newest that PyTorch's viewer, which has an unpickler of its own, can read.
+# This is the newest protocol that PyTorch's viewer, which has its own unpickler, can read.
 _PICKLE_PROTOCOL = 4
 
 

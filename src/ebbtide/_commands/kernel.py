@@ -37,7 +37,7 @@ def install(
     from ebbtide._notebook.spec import install_kernel
 
     with refusing_bad_usage():
-        # Checked here, but resolved at each start: the kernel may run on another machine.
+        # The options are checked here but resolved at each start, which may be on another machine.
         choose_budget(budget, origin(context, "budget"), detect_limits(), Console())
         directory = choose_spill_dir(spill_dir, origin(context, "spill_dir"))
         choose_spill_limit(spill_limit, origin(context, "spill_limit"), directory)

@@ -62,7 +62,7 @@ def origin(context: typer.Context, name: str) -> str:
 
 
 def parse_size_option(text: str, option: str) -> int:
-    """It may be for another machine, so this one's memory is no ceiling."""
+    """Parses a size without a ceiling, since it may be meant for another machine."""
     try:
         return parse_size(text, whole=detect_limits().installed)
     except ValueError as error:

@@ -8,7 +8,7 @@ from ebbtide._base.console import UsageError
 
 
 def check_output(path: Path, source: Path) -> None:
-    """Before the work, so that none is wasted and the input is safe."""
+    """Call it before the work, so that a bad path wastes none and the input stays safe."""
     with contextlib.suppress(OSError):
         if path.samefile(source):
             raise UsageError(f"--output: {path} is the trace itself; give another name")
@@ -17,7 +17,7 @@ def check_output(path: Path, source: Path) -> None:
 
 
 def write_output(path: Path, contents: bytes) -> None:
-    """A failure leaves any earlier file as it was."""
+    """Replaces the file atomically, so that a failure leaves any earlier one as it was."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".ebbtide-draft-{os.urandom(6).hex()}")
     try:

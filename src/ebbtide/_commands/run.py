@@ -107,7 +107,7 @@ def run(
 
 
 def _choose_trace_path(request: str | None, option: str) -> str | None:
-    """Spares what is no trace, such as a script that was taken for the option's value."""
+    """Refuses to overwrite a file that is not a trace, such as a script given by mistake."""
     if (path := choose_stats_path(request, option)) is None:
         return None
     from ebbtide._tracing.trace_file import MAGIC
@@ -121,7 +121,7 @@ def _choose_trace_path(request: str | None, option: str) -> str | None:
 
 
 def _become_launcher(settings: Settings, command: list[str]) -> NoReturn:
-    """A fresh interpreter gives the job back the 10 MiB that Typer holds."""
+    """Executes a fresh interpreter, which gives the job back the 10 MiB that Typer holds."""
     launcher = [sys.executable, "-P", "-m", "ebbtide._launcher", settings.to_json()]
     os.execve(sys.executable, launcher + command, inherited_environment())
 

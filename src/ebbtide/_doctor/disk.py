@@ -10,8 +10,8 @@ from ebbtide._system.disk_speed import DiskSpeed, measure_disk
 from ebbtide._system.spill_dir import is_remote, mount_of
 
 _SLOW_BYTES_PER_SECOND = 200 * MIB
-_LITTLE_ROOM = GIB
-_ELSEWHERE = "point --spill-dir at a local SSD"
+_LOW_FREE_BYTES = GIB
+_REMEDY = "point --spill-dir at a local SSD"
 
 
 def check_kind(directory: Path) -> Finding:
@@ -20,7 +20,7 @@ def check_kind(directory: Path) -> Finding:
         return Finding.ok("spill directory", str(directory))
     detail = f"{directory}, {mount.filesystem} on {mount.source}"
     if is_remote(mount):
-        return Finding.warning("spill directory", f"{detail}, across a network", _ELSEWHERE)
+        return Finding.warning("spill directory", f"{detail}, across a network", _REMEDY)
     return Finding.ok("spill directory", detail)
 
 
@@ -29,7 +29,7 @@ def check_space(directory: Path, spill_limit: int | None) -> Finding:
     detail = f"{format_size(free)} free"
     if spill_limit is not None:
         detail += f"; the limit is {format_size(spill_limit)}"
-    if free < (spill_limit or _LITTLE_ROOM):
+    if free < (spill_limit or _LOW_FREE_BYTES):
         return Finding.warning(
             "spill space",
             f"{detail}, and a job can exceed its budget by no more than what is free",
@@ -51,8 +51,8 @@ def judge_speed(speed: DiskSpeed) -> Finding:
     detail = f"writes {format_size(write)}/s, reads {format_size(read)}/s"
     if not speed.direct:
         cause = "it has no direct I/O, so pages pass through the page cache"
-        return Finding.warning("spill speed", f"{detail}; {cause}", _ELSEWHERE)
+        return Finding.warning("spill speed", f"{detail}; {cause}", _REMEDY)
     if min(read, write) < _SLOW_BYTES_PER_SECOND:
         cause = f"each GiB that goes out and back costs {GIB / read + GIB / write:.0f} s"
-        return Finding.warning("spill speed", f"{detail}; {cause}", _ELSEWHERE)
+        return Finding.warning("spill speed", f"{detail}; {cause}", _REMEDY)
     return Finding.ok("spill speed", detail)

@@ -10,7 +10,7 @@ from ebbtide._base.errors import Error
 from ebbtide._doctor.finding import Finding
 
 _LIBRARIES = {"cuda:0": "libcuda.so.1", "ascend:0": "libascendcl.so", "gmem": "libgmem.so"}
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _ABSENT = 3
 _REMEDY = "check the driver, and that a container is given the device; `run` does not need it"
 
@@ -28,10 +28,10 @@ def _check(device: str) -> Finding | None:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        return Finding.warning("drivers", f"{device} is silent for {_PATIENCE_SECONDS} s", _REMEDY)
+        return Finding.warning("drivers", f"{device} is silent for {_TIMEOUT_SECONDS} s", _REMEDY)
     if probe.returncode == _ABSENT:
         return None
     if probe.returncode == 0:

@@ -34,6 +34,6 @@ class Finding:
 
     @classmethod
     def refusal(cls, topic: str, error: UsageError) -> Self:
-        """What `run` itself would say, which ends with its remedy."""
+        """Splits the message that `run` itself would print into its cause and its remedy."""
         detail, _, remedy = str(error).rpartition("; ")
         return cls.error(topic, detail or remedy, remedy)

@@ -11,7 +11,7 @@ from ebbtide._base.console import UsageError
 from ebbtide._base.procfs import PROC, read_counter, read_text
 from ebbtide._base.sizes import format_size
 from ebbtide._doctor.finding import Finding
-from ebbtide._launcher.preload import find_guest
+from ebbtide._launcher.preload import find_preload_library
 from ebbtide._system.limits import MemoryLimits
 from ebbtide._system.numa_nodes import Node
 
@@ -23,7 +23,7 @@ _MALLOC_TOOLS = re.compile(r"lib[ahlt]san|libhwasan|heaptrack|memray|tbbmalloc_p
 
 def check_installation() -> Finding:
     try:
-        find_guest()
+        find_preload_library()
     except UsageError as error:
         return Finding.refusal("installation", error)
     return Finding.ok(

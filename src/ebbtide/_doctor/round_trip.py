@@ -13,7 +13,7 @@ from ebbtide._doctor import test_job
 from ebbtide._doctor.finding import Finding
 
 _BUDGET = 96 * MIB
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _TOPIC = "round trip"
 _CAUSE_AND_REMEDY = re.compile(r"(.+)[.;] (.+?)\.?")
 
@@ -25,7 +25,7 @@ def check_round_trip(spill_dir: Path, numa_node: int | None) -> Finding:
             job = _run_test_job(spill_dir, numa_node, stats_path)
             stats = json.loads(stats_path.read_text()) if job.returncode == 0 else {}
     except subprocess.TimeoutExpired:
-        detail = f"a small job did not end within {_PATIENCE_SECONDS} s"
+        detail = f"a small job did not end within {_TIMEOUT_SECONDS} s"
         return Finding.error(_TOPIC, detail, "point --spill-dir at a local SSD")
     except OSError as error:
         detail = f"cannot work in {spill_dir}: {error.strerror}"
@@ -66,7 +66,7 @@ def _run_test_job(
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=_PATIENCE_SECONDS,
+        timeout=_TIMEOUT_SECONDS,
     )
 
 

@@ -108,7 +108,10 @@ class Graph:
         return tree_map_only(torch.fx.Node, self._values.__getitem__, (node.args, node.kwargs))
 
     def _claim(self, tensor: torch.Tensor, name: str) -> Layout | None:
-        """Gives the tensor's storage a key, unless it has one."""
+        """Gives the tensor's storage a key, and returns its layout.
+
+        Returns None if it has a key already.
+        """
         if tensor.device.type != "cpu" or tensor.layout != torch.strided:
             raise Error(f"cannot schedule {name!r}: it is not a dense tensor on the CPU")
         storage = tensor.untyped_storage()

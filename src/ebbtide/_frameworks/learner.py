@@ -6,7 +6,7 @@ import time
 from ebbtide._library.engine import Engine
 from ebbtide._planning.planner import Planner
 
-_OPERATORS_PER_LOOK = 8
+_OPERATORS_PER_DRAIN = 8
 _REST_PER_PLANNING_SECOND = 20
 
 
@@ -21,7 +21,7 @@ class Learner:
 
     def after_operator(self) -> None:
         self._operators += 1
-        if self._operators % _OPERATORS_PER_LOOK != 0 or not self._busy.acquire(blocking=False):
+        if self._operators % _OPERATORS_PER_DRAIN != 0 or not self._busy.acquire(blocking=False):
             return
         try:
             self._planner.read(self._engine.drain())

@@ -14,12 +14,14 @@ from ebbtide._frameworks.learner import Learner
 from ebbtide._library.arguments import Size, to_bytes, to_count
 from ebbtide._library.device import Device
 
-# What a framework's pluggable allocator is made from.
+# A framework's pluggable allocator is made from this library and these two symbols.
 ENTRY_POINTS = (_plugins.__file__, "ebbtide_allocate", "ebbtide_free")
 
 
 @dataclass(eq=False)
-class Served:
+class FrameworkDevice:
+    """An open device, and the allocator through which frameworks use it."""
+
     index: int
     device: Device
     allocator: _plugins.Allocator
@@ -31,11 +33,11 @@ class Served:
         return Learner(self.device._engine)
 
 
-class Devices:
-    """Opens each device when a framework first uses it: a context on each would waste memory."""
+class DeviceRegistry:
+    """Opens each device at its first use, since a driver context on each would waste memory."""
 
     def __init__(self) -> None:
-        self.served: tuple[Served, ...] = ()
+        self.opened: tuple[FrameworkDevice, ...] = ()
         self.offload_budget: Size | None = None
         self._kind: str | None = None
         self._options: dict[str, Any] = {}
@@ -49,22 +51,22 @@ class Devices:
             given = {name: value for name, value in options.items() if value is not None}
             for name, value in given.items():
                 if name != "spill_dir":
-                    to_bytes(value, name, whole=TIB)  # now, and not at the first allocation
-                if self.served and self._options.get(name) != value:
+                    to_bytes(value, name, whole=TIB)  # refuse a bad size now, not at first use
+                if self.opened and self._options.get(name) != value:
                     raise Error(f"{name} can be chosen only before a device's first allocation")
             self._kind = kind
             self._options |= given
             _plugins.set_opener(self.open)
 
     def is_chosen(self, option: str) -> bool:
-        return bool(self.served) or option in self._options
+        return bool(self.opened) or option in self._options
 
-    def open(self, index: int) -> Served:
-        for served in self.served:
-            if served.index == index:
-                return served
+    def open(self, index: int) -> FrameworkDevice:
+        for entry in self.opened:
+            if entry.index == index:
+                return entry
         with self._lock:
-            if any(served.index == index for served in self.served):
+            if any(entry.index == index for entry in self.opened):
                 return self.open(index)
             if self._kind is None:
                 raise Error("ebbtide is not this framework's allocator yet: call install() first")
@@ -74,11 +76,11 @@ class Devices:
             if self.offload_budget is not None:
                 device.budget = _limited(self.offload_budget, full_budget)
             allocator = _plugins.attach(index, device._engine.share(), name)
-            served = Served(index, device, allocator, full_budget)
-            self.served += (served,)
+            entry = FrameworkDevice(index, device, allocator, full_budget)
+            self.opened += (entry,)
             if self.offload_budget is not None:
                 allocator.start_paging([])
-            return served
+            return entry
 
     def stats(self, index: int) -> Stats:
         return self.open(to_count(index, "device")).device.stats()
@@ -87,26 +89,26 @@ class Devices:
         """`tensors` are the addresses of blocks that only operators use."""
         with self._lock:
             self.offload_budget = budget
-            for served in self.served:
-                served.allocator.start_paging(tensors)
-                served.device.budget = _limited(budget, served.full_budget)
+            for entry in self.opened:
+                entry.allocator.start_paging(tensors)
+                entry.device.budget = _limited(budget, entry.full_budget)
 
     def stop_offloading(self) -> bool:
         """Makes every block resident again. False, with offloading still on, if some do not fit."""
         with self._lock:
-            for served in self.served:
-                served.device.budget = served.full_budget
-            if all(served.allocator.stop_paging() for served in self.served):
+            for entry in self.opened:
+                entry.device.budget = entry.full_budget
+            if all(entry.allocator.stop_paging() for entry in self.opened):
                 self.offload_budget = None
                 return True
-            for served in self.served:
-                served.allocator.start_paging([])
+            for entry in self.opened:
+                entry.allocator.start_paging([])
             return False
 
-    def _leave_to_parent(self) -> None:
+    def _forget_after_fork(self) -> None:
         """A forked child, such as a data loader's worker, cannot use the devices."""
-        self._inherited = self.served
-        self.served, self.offload_budget = (), None
+        self._inherited = self.opened
+        self.opened, self.offload_budget = (), None
         self._lock = threading.RLock()
 
 
@@ -114,5 +116,5 @@ def _limited(budget: Size, full_budget: int) -> int:
     return min(to_bytes(budget, "budget", whole=full_budget), full_budget)
 
 
-devices = Devices()
-os.register_at_fork(after_in_child=devices._leave_to_parent)
+devices = DeviceRegistry()
+os.register_at_fork(after_in_child=devices._forget_after_fork)

@@ -4,31 +4,27 @@ This is a program of its own, and imports nothing heavy: its memory counts again
 """
 
 import contextlib
-import os
-import signal
 import sys
 import time
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from pathlib import Path
 
 from ebbtide._base.console import EXIT_USAGE, Console, UsageError
 from ebbtide._base.sizes import format_size
-from ebbtide._core import STOPPED_STATUS
-from ebbtide._launcher.child import (
-    Child,
-    exit_like,
+from ebbtide._launcher.child import Child, exit_like, replace_launcher
+from ebbtide._launcher.descriptors import (
     inheritable_descriptors,
     release_descriptors,
-    replace_launcher,
     reserve_standard_descriptors,
 )
 from ebbtide._launcher.job import Job
 from ebbtide._launcher.journals import Journals
 from ebbtide._launcher.monitor import Monitor
-from ebbtide._launcher.preload import find_guest, inherited_environment, with_guest
+from ebbtide._launcher.preload import find_preload_library, inherited_environment, with_preload
 from ebbtide._launcher.settings import Settings
 from ebbtide._launcher.stats_file import StatsFile
 from ebbtide._launcher.status_line import StatusLine
+from ebbtide._launcher.supervisor import supervise
 from ebbtide._system.limits import CgroupLimit, detect_limits
 from ebbtide._system.nesting import enclosing_budget
 from ebbtide._tracing.events import microseconds_now
@@ -36,11 +32,6 @@ from ebbtide._tracing.trace_file import TraceWriter
 
 EXIT_NOT_EXECUTABLE = 126
 EXIT_NOT_FOUND = 127
-
-# A process that waits on a dead disk does not die even of SIGKILL.
-_KILL_PATIENCE_SECONDS = 10
-# Signals are relayed even if the other duties take all the time.
-_SHORTEST_ATTENDANCE_SECONDS = 0.005
 
 
 def main() -> None:
@@ -59,7 +50,10 @@ def main() -> None:
 
 
 def _run_in_enclosing_job(command: Sequence[str], budget: int, console: Console) -> int:
-    """A second job of that size would break the first one's budget. Returns only on failure."""
+    """Replaces the launcher with the program, and returns only on failure.
+
+    A second job of that size would break the enclosing job's budget.
+    """
     console.notice(
         f"already in a job with a budget of {format_size(budget)}: the program becomes part of "
         "it, and that job's options apply"
@@ -73,14 +67,15 @@ def _run_in_enclosing_job(command: Sequence[str], budget: int, console: Console)
 def _launch(command: Sequence[str], settings: Settings, console: Console) -> int:
     """Returns the job's exit status, or minus the signal that ended it."""
     descriptors = inheritable_descriptors()
-    environment = with_guest(inherited_environment(), find_guest())
+    environment = with_preload(inherited_environment(), find_preload_library())
     # joblib hands large arrays to its workers through /dev/shm, which cannot be paged.
     environment.setdefault("JOBLIB_TEMP_FOLDER", settings.spill_dir)
     cgroup = detect_limits().cgroup
     with _open_job(settings, cgroup) as job, contextlib.ExitStack() as cleanup:
         job.survey()
-        # Children that we have from an `exec ebbtide run`, such as the tee of a log.
-        bystanders = set(job.list_processes())
+        # An `exec ebbtide run` can leave us children, such as the `tee` of a log. They are not
+        # killed with the job.
+        spared_pids = set(job.list_processes())
         monitor = Monitor(
             job,
             spill_dir=Path(settings.spill_dir),
@@ -99,9 +94,9 @@ def _launch(command: Sequence[str], settings: Settings, console: Console) -> int
             stats_file = StatsFile(Path(settings.stats_path), console)
             cleanup.enter_context(stats_file.kept_current(monitor.snapshot))
         with StatusLine(quiet=settings.quiet) as line:
-            status = _supervise(job, child, monitor, journals, line, bystanders)
-        monitor.conclude(status)
-        journals.conclude(monitor.snapshot())
+            status = supervise(job, child, monitor, journals, line, spared_pids)
+        monitor.finish(status)
+        journals.finish(monitor.snapshot())
         return status
 
 
@@ -152,44 +147,6 @@ def _report_unstartable(name: str, error: OSError, console: Console) -> int:
     remedy = "; to run a Python script, leave out the --" if name.endswith(".py") else ""
     console.error(f"{name}: {reason}{remedy}")
     return EXIT_NOT_FOUND
-
-
-def _supervise(
-    job: Job,
-    child: Child,
-    monitor: Monitor,
-    journals: Journals,
-    line: StatusLine,
-    bystanders: Set[int],
-) -> int:
-    next_survey = 0.0
-    while not job.stopped:
-        if child.status is not None:
-            return child.status
-        if time.monotonic() >= next_survey:
-            next_survey = job.survey() + time.monotonic()
-            line.update(monitor.observe())
-        pause = min(journals.attend(), next_survey - time.monotonic())
-        child.attend(max(pause, _SHORTEST_ATTENDANCE_SECONDS), before_suspending=line.hide)
-    line.hide()
-    Console().stopped(job.stop_reason)
-    _end_tree(job, child, bystanders)
-    return STOPPED_STATUS
-
-
-def _end_tree(job: Job, child: Child, bystanders: Set[int]) -> None:
-    """Repeats until nobody is left, since a process may fork just before it is killed."""
-    child.kill()
-    deadline = time.monotonic() + _KILL_PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        child.reap()
-        survivors = set(job.list_processes()) - bystanders
-        if not survivors:
-            return
-        for pid in survivors:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.01)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The program's process, run so that neither it nor its caller notices the launcher between."""
+"""Runs the program so that signals and exit statuses pass as if no launcher were in between."""
 
 import contextlib
 import errno
@@ -8,46 +8,19 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from ebbtide._launcher.signal_probe import GroupWitness
+from ebbtide._launcher.signal_probe import GroupSignalProbe
 from ebbtide._system import linux
 from ebbtide._system.linux import ReceivedSignal, SignalQueue
 
-_STDIN, _STDOUT, _STDERR = range(3)
 _STOP_SIGNALS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _TERMINAL_SIGNALS = {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH, *_STOP_SIGNALS}
 
 
-def reserve_standard_descriptors() -> None:
-    """Keeps our own files off a closed stdin, stdout or stderr. The child finds it still closed."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
-        pass
-    os.close(descriptor)
-
-
-def inheritable_descriptors() -> list[int]:
-    found = []
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # the listing's own descriptor is closed by now
-            if os.get_inheritable(descriptor):
-                found.append(descriptor)
-    return found
-
-
-def release_descriptors(descriptors: Iterable[int]) -> None:
-    """Drops our copies but for stderr, so that a pipe ends when the program closes it."""
-    with open(os.devnull, "r+b") as null:
-        for descriptor in descriptors:
-            if descriptor in (_STDIN, _STDOUT):
-                os.dup2(null.fileno(), descriptor)
-            elif descriptor != _STDERR:
-                os.close(descriptor)
-
-
 class Child:
-    """Shares the launcher's process group, so that terminals and pipelines work as ever.
+    """Shares the launcher's process group, so that terminals and pipelines work as usual.
 
     Raises OSError if the command cannot be executed.
     """
@@ -68,23 +41,26 @@ class Child:
             # A shell takes an executable file without a #! line for a shell script.
             script = shutil.which(command[0]) or command[0]
             self._process = self._spawn(["/bin/sh", script, *command[1:]], environment)
-        self._witness = GroupWitness()
+        self._probe = GroupSignalProbe()
 
     def close(self) -> None:
-        self._witness.close()
+        self._probe.close()
 
     @property
     def status(self) -> int | None:
         """The exit status, minus the signal that ended the program, or None while it runs."""
         return self._process.returncode
 
-    def attend(self, seconds: float, before_suspending: Callable[[], None] = lambda: None) -> None:
+    def relay_signals(
+        self, seconds: float, before_suspending: Callable[[], None] = lambda: None
+    ) -> None:
         """Relays signals and reaps orphans for `seconds`, or until the program ends."""
         deadline = time.monotonic() + seconds
         while self.status is None and (remaining := deadline - time.monotonic()) > 0:
             received = self._signals.receive(remaining)
             if received is None:
-                self._witness.take_seen()  # what only it has got must not mask a later signal
+                # A signal sent to the probe alone must not mask a later one.
+                self._probe.take_seen()
                 return
             if received.number != signal.SIGCHLD:
                 self._relay(received)
@@ -126,23 +102,23 @@ class Child:
             self._stop_request = received.number
         elif received.number == signal.SIGCONT:
             self._stop_request = None
-        if not self._is_echo(received):
+        if not self._is_duplicate(received):
             with contextlib.suppress(PermissionError):  # a set-uid program
                 os.kill(self._process.pid, received.number)
 
-    def _is_echo(self, received: ReceivedSignal) -> bool:
+    def _is_duplicate(self, received: ReceivedSignal) -> bool:
         """Whether the program has this signal already, or was never meant to have it."""
-        sent_to_group = received.number in self._witness.take_seen()
+        sent_to_group = received.number in self._probe.take_seen()
         if received.sender in (self._launcher, self._process.pid):
             return True  # our own SIGPIPE, or the program addressing its parent
-        # A terminal's signals are known without the witness.
+        # A terminal signals the whole group, which is known without the probe.
         from_terminal = received.from_kernel and received.number in _TERMINAL_SIGNALS
         return (sent_to_group or from_terminal) and os.getpgid(self._process.pid) == os.getpgrp()
 
     def _follow_stop(self, before_suspending: Callable[[], None]) -> None:
-        """Stops once the program has obeyed a Ctrl-Z, which gives the shell its prompt back.
+        """Stops the launcher once the program has stopped on Ctrl-Z, so that the shell prompts.
 
-        A stop aimed at the program alone is not followed: nobody would continue the launcher.
+        A stop aimed at the program alone is not followed, since nobody would continue the launcher.
         """
         if self._stopped and self._stop_request is not None:
             number, self._stop_request = self._stop_request, None
@@ -159,10 +135,10 @@ def replace_launcher(command: Sequence[str], environment: Mapping[str, str]) -> 
 
 
 def exit_like(status: int) -> NoReturn:
-    """Ends the launcher as `Child.status` says that the program ended."""
+    """Ends the launcher with the exit status or the signal that `Child.status` reports."""
     if status >= 0:
         sys.exit(status)
-    linux.forbid_core_dump()  # ours would overwrite the program's
+    linux.forbid_core_dump()  # our core file would overwrite the program's
     _take_default_action(-status)
     sys.exit(128 - status)  # PID 1 is immune to its own signals
 

@@ -19,11 +19,11 @@ from ebbtide._system.limits import CgroupLimit
 from ebbtide._tracing.events import microseconds_now
 
 _TORTURE_PAGE_SIZE = max(16 * KIB, os.sysconf("SC_PAGE_SIZE"))
-_MOST_PROCESSES = 1024
+_MAX_PROCESSES = 1024
 _SPARE_SHARES = 4096
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
-# Each survey takes a core from the job, so they are spaced by what they are measured to cost.
+# Surveys take processor time from the job, so the pause grows with their measured cost.
 _PAUSE_PER_SURVEY_SECOND = 50
 _DISK_CHECK_SECONDS = 0.5
 
@@ -68,24 +68,24 @@ class Job:
         self._slots = geometry.slots_for(spill_dir, spill_limit, self.page_size)
         self._spill = tempfile.TemporaryFile(dir=spill_dir, buffering=0)  # noqa: SIM115
         self._journals = os.memfd_create("ebbtide-journals")
-        self.journal_count = geometry.journals_for(_MOST_PROCESSES, _core.JOURNAL_BYTES)
+        self.journal_count = geometry.journals_for(_MAX_PROCESSES, _core.JOURNAL_BYTES)
         os.ftruncate(self._journals, self.journal_count * _core.JOURNAL_BYTES)
         self.journals_path = _path_for_children(self._journals)
         settings = _core.JobSettings()
         settings.max_budget = budget
         settings.page_size = self.page_size
-        settings.rows = _MOST_PROCESSES
+        settings.rows = _MAX_PROCESSES
         settings.slots = self._slots
         settings.shares = _SPARE_SHARES + 2 * budget // self.page_size
         settings.numa_node = -1 if numa_node is None else numa_node
         settings.tracing = tracing
-        settings.subpage_size, settings.max_subpages = geometry.pieces_for(budget, self.page_size)
+        settings.subpage_size, settings.max_subpages = geometry.subpages_for(budget, self.page_size)
         settings.capabilities = probe_capabilities()
         settings.journals_path = os.fsencode(self.journals_path)
         settings.spill_path = os.fsencode(_path_for_children(self._spill.fileno()))
         settings.spill_directory = os.fsencode(spill_dir)
         if torture:
-            _page_all_the_time(settings)
+            _apply_torture_settings(settings)
         self._ledger = _core.Ledger(settings)
         self._ledger.set_budget(budget, self._headroom)
         ledger = self._ledger.fileno()
@@ -99,7 +99,7 @@ class Job:
         self._census = MappingCensus(self._ledger)
         self._paused = PausedProcesses(self._ledger)
         self._disk_checked = -_DISK_CHECK_SECONDS
-        self._tree_due = 0.0
+        self._next_tree_survey = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -119,7 +119,7 @@ class Job:
 
     @property
     def rows(self) -> int:
-        """How many rows of the ledger processes have held."""
+        """How many rows of the ledger have ever been used."""
         return self._ledger.rows_ever
 
     @property
@@ -145,12 +145,12 @@ class Job:
         }
 
     @property
-    def tracing_refusal(self) -> str | None:
-        """Why a paused process could not be made to give up its memory, if that has happened."""
+    def ptrace_refusal(self) -> str | None:
+        """Why ptrace could not attach to a paused process, if that has happened."""
         return self._paused.refusal
 
     def pids(self) -> list[int]:
-        """As last listed."""
+        """The job's processes, as the last survey listed them."""
         return self._meter.tree.pids()
 
     def list_processes(self) -> list[int]:
@@ -158,20 +158,23 @@ class Job:
         return self.pids()
 
     def survey(self) -> float:
-        """Tells the processes what they cannot see of the job. Returns the pause until the next."""
+        """Measures the job, and publishes the memory that its processes cannot count themselves.
+
+        Returns the seconds to wait before the next survey.
+        """
         self._ledger.reap()
         self._check_disk()
         self._census.take_if_due()
         started = time.thread_time()
-        if self._meter.cgroup_suffices and time.monotonic() < self._tree_due:
+        if self._meter.cgroup_suffices and time.monotonic() < self._next_tree_survey:
             self._meter.read_cgroup()
             pause = self._pause_after(time.thread_time() - started)
         else:
             self._meter.read_tree()
             spent = time.thread_time() - started
-            self._tree_due = time.monotonic() + spent * _PAUSE_PER_SURVEY_SECOND
+            self._next_tree_survey = time.monotonic() + spent * _PAUSE_PER_SURVEY_SECOND
             pause = self._pause_after(spent)
-        return 0 if self._paused.attend() else pause
+        return 0 if self._paused.reclaim_frames() else pause
 
     def _pause_after(self, seconds_spent: float) -> float:
         pause = seconds_spent * _PAUSE_PER_SURVEY_SECOND
@@ -204,11 +207,11 @@ class Job:
     def _check_disk(self) -> None:
         if time.monotonic() - self._disk_checked >= _DISK_CHECK_SECONDS:
             self._disk_checked = time.monotonic()
-            most = self._slots * self.page_size
-            self._ledger.set_spill_capacity(geometry.spill_capacity(self._spill.fileno(), most))
+            limit = self._slots * self.page_size
+            self._ledger.set_spill_capacity(geometry.spill_capacity(self._spill.fileno(), limit))
 
 
-def _page_all_the_time(settings: _core.JobSettings) -> None:
+def _apply_torture_settings(settings: _core.JobSettings) -> None:
     settings.shares = _SPARE_SHARES
     settings.max_loose_frames = 1024
     settings.max_transfer_pin_bytes = 0
@@ -217,5 +220,5 @@ def _page_all_the_time(settings: _core.JobSettings) -> None:
 
 
 def _path_for_children(descriptor: int) -> Path:
-    """Opens the file in any process of the job, which so needs to inherit no descriptor."""
+    """A path by which any process of the job can open the file without inheriting a descriptor."""
     return (PROC / "self").resolve() / "fd" / str(descriptor)

@@ -1,4 +1,4 @@
-"""The launcher's end of every process's journal: it feeds the planners and the trace."""
+"""Reads each process's journal of events, and passes them to its planner and to the trace."""
 
 import collections
 import contextlib
@@ -14,21 +14,21 @@ from ebbtide._tracing.events import EVENT, Event, Kind, kinds_of, microseconds_n
 from ebbtide._tracing.trace_file import TraceWriter
 
 # Events are kept unread until their process pages, and most processes never do.
-_MOST_BACKLOG_BYTES = 1 << 19
+_MAX_BACKLOG_BYTES = 1 << 19
 _REST_PER_PLANNING_SECOND = 20
 _USES_PER_FRAME = 256
-_FEWEST_USES = 1 << 17
+_MIN_USES = 1 << 17
 _PAUSE_WHILE_TRACING, _PAUSE_WHILE_PLANNING = 0.03, 0.05
-_LONGEST_UNSAMPLED = 5
+_MAX_SAMPLE_INTERVAL_SECONDS = 5
 
 
 class _Reader:
-    """For one row of the ledger, which one process after another may hold."""
+    """The planner for one row of the ledger, which several processes may hold in turn."""
 
-    def __init__(self, journal: _core.Journal, page_size: int, most_uses: int) -> None:
+    def __init__(self, journal: _core.Journal, page_size: int, max_uses: int) -> None:
         self.journal = journal
-        self.process: int | None = None  # the present one's number in the trace
-        self._planner = Planner(page_size, most_uses)
+        self.process: int | None = None  # the current process's number in the trace
+        self._planner = Planner(page_size, max_uses)
         self._backlog: collections.deque[bytes] = collections.deque()
         self._backlog_bytes = 0
         self._resting_until = 0.0
@@ -38,7 +38,7 @@ class _Reader:
             self._backlog.append(events)
             self._backlog_bytes += len(events)
         if not self.journal.wants_plan:
-            while self._backlog_bytes > _MOST_BACKLOG_BYTES:
+            while self._backlog_bytes > _MAX_BACKLOG_BYTES:
                 self._backlog_bytes -= len(self._backlog[0])
                 self._planner.skip(self._backlog.popleft())
             return
@@ -56,13 +56,13 @@ class Journals:
     def __init__(self, job: Job, trace: TraceWriter | None) -> None:
         self._job = job
         self._trace = trace
-        self._most_uses = _USES_PER_FRAME * job.stats().budget_bytes // job.page_size
+        self._max_uses = _USES_PER_FRAME * job.stats().budget_bytes // job.page_size
         self._readers: list[_Reader] = []
         self._processes = 0
         self._started = time.monotonic()
         self._next_sample = 0.0
 
-    def attend(self) -> float:
+    def poll(self) -> float:
         """Reads what is new, and returns how many seconds may pass until the next call."""
         self._open_new_journals()
         for row, reader in enumerate(self._readers):
@@ -76,26 +76,28 @@ class Journals:
         if self._trace is not None:
             if (now := time.monotonic()) >= self._next_sample:
                 self._trace.add_sample(self._job.sample())
-                self._next_sample = now + min((now - self._started) / 500, _LONGEST_UNSAMPLED)
+                self._next_sample = now + min(
+                    (now - self._started) / 500, _MAX_SAMPLE_INTERVAL_SECONDS
+                )
             return _PAUSE_WHILE_TRACING
         is_planning = any(reader.journal.wants_plan for reader in self._readers)
         return _PAUSE_WHILE_PLANNING if is_planning else math.inf
 
-    def conclude(self, stats: Mapping[str, object]) -> None:
+    def finish(self, stats: Mapping[str, object]) -> None:
         if self._trace is not None:
             self._next_sample = 0
-            self.attend()
+            self.poll()
             lost = sum(reader.journal.lost_events for reader in self._readers)
             self._trace.close({**stats, "lost_events": lost})
 
     def _open_new_journals(self) -> None:
         job = self._job
-        most_uses = max(self._most_uses, _FEWEST_USES)
+        max_uses = max(self._max_uses, _MIN_USES)
         # Under `ulimit -v` a journal may not fit; its process then goes without plans.
         with contextlib.suppress(OSError):
             for index in range(len(self._readers), min(job.rows, job.journal_count)):
                 journal = _core.Journal(os.fsencode(job.journals_path), index)
-                self._readers.append(_Reader(journal, job.page_size, most_uses))
+                self._readers.append(_Reader(journal, job.page_size, max_uses))
 
     def _copy_to_trace(self, trace: TraceWriter, reader: _Reader, events: bytes) -> None:
         while events:

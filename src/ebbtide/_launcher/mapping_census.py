@@ -1,4 +1,7 @@
-"""Tells each process how many of the kernel's mappings its program leaves for paging."""
+"""Tells each process how many memory mappings it may use for paging.
+
+The kernel limits a process's mappings, and the program's own count against that limit.
+"""
 
 import contextlib
 import time
@@ -15,7 +18,7 @@ _PAUSE_PER_SECOND_SPENT = 100
 class MappingCensus:
     def __init__(self, ledger: _core.Ledger) -> None:
         self._ledger = ledger
-        # The rest is for what the program maps between two counts.
+        # The remainder is kept for mappings that the program makes between two counts.
         self._usable = mapping_limit() * 31 // 32
         self._due = 0.0
 

@@ -2,10 +2,12 @@
 
 
 class SharedMemoryTally:
-    """The kernel counts shared memory only by cgroup or by machine, and others may use it too.
+    """Attributes changes in the kernel's count of shared memory to the job.
 
-    Growth is the job's as far as its processes report having filled some at about the same time.
-    A fall is taken to be the job's first, so that others' memory is never charged to it for long.
+    The kernel counts only by cgroup or by machine, and other programs may use shared memory too.
+    Growth is charged to the job as far as its processes report having filled some at about the same
+    time. A decrease is credited to the job first, so that others' memory is never charged to it for
+    long.
     """
 
     def __init__(self, metered: int) -> None:

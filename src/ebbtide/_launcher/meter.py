@@ -1,4 +1,7 @@
-"""Measures the whole job, and tells its processes what they cannot see of it."""
+"""Measures the whole job, and publishes the memory that its processes cannot count themselves.
+
+The ledger calls that memory *unseen*.
+"""
 
 import time
 
@@ -9,8 +12,8 @@ from ebbtide._launcher.memory_files import SharedMemoryTally
 from ebbtide._launcher.survey import ProcessTree
 from ebbtide._system.limits import CgroupLimit
 
-_STEADYING_SECONDS = 1
-_FEW_PROCESSES = 2  # the program and the launcher's witness
+_SMOOTHING_SECONDS = 1
+_FEW_PROCESSES = 2  # the program and the launcher's signal probe
 
 
 class JobMeter:
@@ -22,7 +25,8 @@ class JobMeter:
         self._ledger = ledger
         self._cgroup = cgroup
         self._slack = 0 if cgroup is None else cgroup.limit - budget
-        # Then the counter alone keeps the budget, and it is far quicker to read than the tree.
+        # If the budget is nearly the cgroup's limit, the cgroup's counter alone can enforce it. It
+        # is far quicker to read than the process tree.
         self.cgroup_suffices = cgroup is not None and self._slack <= headroom // 8
         self.tree = ProcessTree()
         self._shared = SharedMemoryTally(self._metered_shared_bytes())
@@ -73,24 +77,30 @@ class JobMeter:
         return (read_counter(PROC / "meminfo", "Shmem") or 0) * KIB
 
     def _unseen_in_cgroup(self) -> int:
-        """Files in tmpfs and other tenants of the cgroup come out of the same limit."""
+        """Includes files in tmpfs and the cgroup's other processes, which share its limit."""
         if self._cgroup is None:
             return 0
         counted = self._ledger.counted_bytes
-        # The tree's figure for the kernel is an estimate, and may be some forks behind.
-        charged = self._cgroup.unreclaimable_bytes(most_kernel_bytes=4 * self._kernel_bytes)
+        # The tree's figure for kernel memory is an estimate, and may predate some forks.
+        charged = self._cgroup.unreclaimable_bytes(max_kernel_bytes=4 * self._kernel_bytes)
         return charged - self._slack - (counted + self._ledger.counted_bytes) // 2
 
     def _publish(self, unseen: int) -> None:
-        """Frames in transit make each process's count err for a moment, and the errors add up."""
+        """With several processes, publishes the highest figure of the last second.
+
+        Frames in transit make each process's count wrong for a moment, and the errors add up.
+        """
         now = time.monotonic()
-        window = _STEADYING_SECONDS if len(self.tree.pids()) > _FEW_PROCESSES else 0
+        window = _SMOOTHING_SECONDS if len(self.tree.pids()) > _FEW_PROCESSES else 0
         self._unseen = [(then, size) for then, size in self._unseen if now - then < window]
         self._unseen.append((now, max(unseen, 0)))
         self._ledger.end_survey(max(size for _, size in self._unseen))
 
     def _record(self, total: int, resident: int) -> None:
-        """Processes are read one after another, so only what two surveys agree on is reported."""
+        """Reports the lower of two consecutive surveys.
+
+        Processes are read one after another, so a single survey can count memory twice.
+        """
         self.peak_job_bytes = max(self.peak_job_bytes, min(self.job_bytes, total))
         self.job_bytes = total
         unpageable = max(total - resident, 0)

@@ -10,12 +10,12 @@ from ebbtide._base.console import Console
 from ebbtide._base.sizes import format_size
 from ebbtide._launcher.job import Job, JobStats
 from ebbtide._launcher.thrashing import ThrashDetector
-from ebbtide._launcher.unpageable_sources import Suspects
+from ebbtide._launcher.unpageable_sources import UnpageableSources
 from ebbtide._system.limits import CgroupLimit
 
 _OOM_CHECK_SECONDS = 0.5
-# Long enough for the loader to finish on a slow network file system.
-_PRELOAD_PATIENCE_SECONDS = 10
+# This is long enough for the loader to finish on a slow network file system.
+_PRELOAD_TIMEOUT_SECONDS = 10
 
 
 class Monitor:
@@ -35,14 +35,14 @@ class Monitor:
         self._started = self._oom_checked = time.monotonic()
         self._earlier_oom_kills = self._count_oom_kills()
         self._stats = job.stats()
-        self._suspects = Suspects(job.pids, environment, self._stats.budget_bytes)
+        self._sources = UnpageableSources(job.pids, environment, self._stats.budget_bytes)
         self._thrashing = ThrashDetector()
         self._exit_status: int | None = None
-        self._warned_of_room = self._warned_of_preload = self._told_of_oom = False
+        self._warned_of_room = self._warned_of_preload = self._reported_oom = False
         self._warned_of_pause = False
 
     def snapshot(self) -> dict[str, object]:
-        """The fields of the stats file. Any thread may call it."""
+        """Returns the fields of the stats file. Any thread may call it."""
         return {
             **dataclasses.asdict(self._stats),
             "spill_dir": str(self._spill_dir),
@@ -51,30 +51,36 @@ class Monitor:
         }
 
     def observe(self) -> JobStats:
-        """To be called after each survey. Returns what it saw."""
+        """Prints the warnings that are due, and returns the job's figures.
+
+        Call it after each survey.
+        """
         self._refresh()
-        self._suspects.observe(self._stats.job_bytes - self._stats.resident_bytes)
+        self._sources.observe(self._stats.job_bytes - self._stats.resident_bytes)
         self._check_room()
         self._check_paused()
         block_bytes = self._job.paging_block_bytes
         if warning := self._thrashing.observe(self._elapsed(), self._stats, block_bytes):
             self._console.warning(warning)
-        if self._elapsed() > _PRELOAD_PATIENCE_SECONDS:
+        if self._elapsed() > _PRELOAD_TIMEOUT_SECONDS:
             self._check_preload()
         # A parent may wait for ever on a killed worker, so this cannot be left to the end.
         if time.monotonic() - self._oom_checked > _OOM_CHECK_SECONDS:
             self._check_oom_kills()
         return self._stats
 
-    def conclude(self, status: int) -> None:
-        """`status` is the job's exit status, or minus the signal that ended it."""
+    def finish(self, status: int) -> None:
+        """Prints the summary.
+
+        `status` is the job's exit status, or minus the signal that ended it.
+        """
         self._refresh()
         self._exit_status = status if status >= 0 else 128 - status
         self._check_oom_kills()
-        if status == -signal.SIGKILL and not self._told_of_oom:
+        if status == -signal.SIGKILL and not self._reported_oom:
             self._console.error(
                 "the program was killed by SIGKILL, which is how the kernel and job schedulers "
-                f"answer a lack of memory. {self._holdings()}"
+                f"answer a lack of memory. {self._describe_usage()}"
             )
         if status >= 0:  # a signal may have come before the loader ran
             self._check_preload()
@@ -83,8 +89,8 @@ class Monitor:
 
     def _refresh(self) -> None:
         stats = self._job.stats()
-        # The kernel saw a peak that fell between two surveys.
-        self._stats = dataclasses.replace(stats, budget_held=False) if self._told_of_oom else stats
+        # An out-of-memory kill proves a peak that fell between two surveys.
+        self._stats = dataclasses.replace(stats, budget_held=False) if self._reported_oom else stats
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._started
@@ -98,11 +104,11 @@ class Monitor:
             self._console.warning(
                 f"{format_size(stats.unpageable_bytes)} cannot be paged, which leaves no room in "
                 f"the budget of {format_size(stats.budget_bytes)}; the job goes on, but may "
-                f"exceed it. Likely source: {self._suspects.likeliest()}, or raise --budget"
+                f"exceed it. Likely source: {self._sources.likeliest()}, or raise --budget"
             )
 
     def _check_paused(self) -> None:
-        if (refusal := self._job.tracing_refusal) and not self._warned_of_pause:
+        if (refusal := self._job.ptrace_refusal) and not self._warned_of_pause:
             self._warned_of_pause = True
             self._console.warning(
                 "a paused process keeps memory that the others need, since ptrace is refused here "
@@ -124,17 +130,17 @@ class Monitor:
 
     def _check_oom_kills(self) -> None:
         self._oom_checked = time.monotonic()
-        if self._cgroup is None or self._told_of_oom:
+        if self._cgroup is None or self._reported_oom:
             return
         if self._count_oom_kills() > self._earlier_oom_kills:
-            self._told_of_oom = True
+            self._reported_oom = True
             self._refresh()
             self._console.error(
                 "out of memory: the kernel killed a process in the job's cgroup, whose limit is "
-                f"{format_size(self._cgroup.limit)}. {self._holdings()}"
+                f"{format_size(self._cgroup.limit)}. {self._describe_usage()}"
             )
 
-    def _holdings(self) -> str:
+    def _describe_usage(self) -> str:
         stats = self._stats
         held = (
             f"As last measured, the job had held up to {format_size(stats.peak_job_bytes)} against "
@@ -142,8 +148,8 @@ class Monitor:
             f"{format_size(stats.peak_unpageable_bytes)} of it could not be paged."
         )
         # Memory that outgrew the limit between two surveys is not in that figure.
-        if self._told_of_oom or 2 * stats.peak_unpageable_bytes > stats.budget_bytes:
-            return f"{held} Likely source: {self._suspects.likeliest()}, or raise the limit"
+        if self._reported_oom or 2 * stats.peak_unpageable_bytes > stats.budget_bytes:
+            return f"{held} Likely source: {self._sources.likeliest()}, or raise the limit"
         return f"{held} If memory ran out, raise the limit, or set --budget further below it"
 
 

@@ -1,8 +1,8 @@
 """Lets a paused process give up its frames, while its program stays paused.
 
 SIGSTOP stops ebbtide's own threads too. A tracer can run single threads of a stopped process, and
-they stop again when it lets go. Code of ebbtide's runs with SIGSEGV blocked, which the program
-cannot do, so those threads run, one system call at a time, for as long as they keep it blocked.
+they stop again when it detaches. ebbtide's code runs with SIGSEGV blocked, which the program cannot
+do. So a thread is run, one system call at a time, for as long as it keeps SIGSEGV blocked.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ from ebbtide._base.procfs import PROC, read_text
 from ebbtide._system import ptrace
 
 _SEGV_BIT = 1 << (signal.SIGSEGV - 1)
-# The launcher has other duties, and a program that is continued must not be kept waiting.
-_TURN_SECONDS = 0.1
+# Each run is short, since the launcher has other work and the program may be continued.
+_RUN_SECONDS = 0.1
 _POLL_SECONDS = 0.0002
 
 
@@ -29,28 +29,28 @@ class PausedProcesses:
         self._traced: set[int] = set()
         self.refusal: str | None = None  # why a paused process could not be reached
 
-    def attend(self) -> bool:
-        """Gives a turn to each that holds memory which others need. Says whether there was one."""
-        self._let_go()
+    def reclaim_frames(self) -> bool:
+        """Briefly runs each paused process whose frames others need. Returns whether any ran."""
+        self._detach_all()
         self._paused_rows = {row for row in range(self._ledger.rows_ever) if self._is_paused(row)}
-        had_turn = False
+        any_ran = False
         for row in self._paused_rows:
             if self._ledger.holds_what_others_need(row):
-                had_turn |= self._give_turn(row)
+                any_ran |= self._run_engine_threads(row)
             elif self.refusal is None:
                 self._ledger.vouch_for(row)  # so that the others will wait for its frames
-        return had_turn
+        return any_ran
 
     def _is_paused(self, row: int) -> bool:
-        silence = time.monotonic_ns() - self._ledger.heartbeat(row)
-        if row not in self._paused_rows and silence < _core.LONGEST_ROUND_NANOSECONDS:
+        heartbeat_age = time.monotonic_ns() - self._ledger.heartbeat(row)
+        if row not in self._paused_rows and heartbeat_age < _core.LONGEST_ROUND_NANOSECONDS:
             return False
         thread = self._ledger.monitor_thread(row)
         return thread != 0 and (thread in self._traced or "\nState:\tT" in _status(thread))
 
-    def _give_turn(self, row: int) -> bool:
-        keeper = self._ledger.monitor_thread(row)
-        for thread in _threads_in_engine(keeper) - self._traced:
+    def _run_engine_threads(self, row: int) -> bool:
+        monitor = self._ledger.monitor_thread(row)
+        for thread in _threads_in_engine(monitor) - self._traced:
             try:
                 ptrace.seize(thread)
                 self._traced.add(thread)
@@ -58,26 +58,29 @@ class PausedProcesses:
                 # A process that is dying refuses too.
                 if "\nState:\tT" in _status(thread):
                     self.refusal = error.strerror
-        if keeper not in self._traced:
+        if monitor not in self._traced:
             return False
         self._ledger.vouch_for(row)
         _repeat(lambda: self._step(row))
         for thread in self._traced:
             with contextlib.suppress(ProcessLookupError):
                 ptrace.interrupt(thread)
-        _repeat(self._let_go)
+        _repeat(self._detach_all)
         return True
 
     def _step(self, row: int) -> bool:
-        """Says whether the process has more to give up."""
+        """Advances each traced thread to its next system call.
+
+        Returns whether the process has more frames to give up.
+        """
         for thread in self._traced:
             with contextlib.suppress(ProcessLookupError):  # it is running
                 if ptrace.blocked_signals(thread) & _SEGV_BIT:
                     ptrace.run_to_system_call(thread)
         return self._ledger.holds_what_others_need(row)
 
-    def _let_go(self) -> bool:
-        """Says whether any thread is left, as one is that waits for the disk."""
+    def _detach_all(self) -> bool:
+        """Returns whether a thread is still attached, as one is while it waits for the disk."""
         for thread in list(self._traced):
             with contextlib.suppress(ProcessLookupError):
                 ptrace.detach(thread)
@@ -87,8 +90,8 @@ class PausedProcesses:
 
 
 def _repeat(step: Callable[[], bool]) -> None:
-    """Until it returns False, or for one turn."""
-    deadline = time.monotonic() + _TURN_SECONDS
+    """Calls `step` until it returns False or `_RUN_SECONDS` have passed."""
+    deadline = time.monotonic() + _RUN_SECONDS
     while step() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
 

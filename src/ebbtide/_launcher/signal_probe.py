@@ -12,17 +12,21 @@ import subprocess
 from ebbtide._base.procfs import PROC, read_text
 
 
-class GroupWitness:
-    """Make it while all signals are blocked. Where it cannot start, it sees nothing."""
+class GroupSignalProbe:
+    """Create it while all signals are blocked. If `cat` cannot start, it reports no signals."""
 
     def __init__(self) -> None:
         self._process = _start()
         self._seen: set[int] = set()
 
     def take_seen(self) -> set[int]:
-        """The signals that the group got. Those the launcher has yet to receive are kept."""
+        """Returns the signals that were sent to the group.
+
+        Those that are still pending in the launcher are returned by the next call too.
+        """
         if _pending(self._process):
-            # Only a new process has a clean slate. The two overlap, so that nothing is missed.
+            # Pending signals can be cleared only by starting a new process. The two overlap, so
+            # that no signal is missed.
             former, self._process = self._process, _start()
             self._seen |= _pending(former)
             _stop(former)

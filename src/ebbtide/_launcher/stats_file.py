@@ -1,4 +1,4 @@
-"""The file behind --stats."""
+"""Checks and writes the JSON file that --stats names."""
 
 import contextlib
 import json
@@ -18,15 +18,15 @@ def choose_stats_path(request: str | None, option: str) -> str | None:
     if request is None:
         return None
     path = os.path.realpath(os.path.expanduser(request))
-    if objection := _objection(Path(path)):
+    if problem := _why_unusable(Path(path)):
         raise UsageError(
-            f"{option}: cannot write {request}: {objection}; "
+            f"{option}: cannot write {request}: {problem}; "
             "name a file in a directory that exists and that you can write to"
         )
     return path
 
 
-def _objection(path: Path) -> str | None:
+def _why_unusable(path: Path) -> str | None:
     draft = _draft_beside(path)
     try:
         if path.exists():
@@ -45,7 +45,7 @@ def _draft_beside(path: Path) -> Path:
 
 
 class StatsFile:
-    """Replaced whole at each write, so a reader, or a kill, never meets half of it."""
+    """Each write replaces the file atomically, so no reader ever sees half of one."""
 
     def __init__(self, path: Path, console: Console) -> None:
         self._path = path

@@ -17,21 +17,21 @@ from ebbtide._launcher.job import JobStats
 
 _STDERR = 2
 _REFRESH_SECONDS = 0.5
-_CLOSING_PATIENCE_SECONDS = 1
-_USUAL_SIZE = os.terminal_size((80, 24))
-_FEWEST_ROWS = 5
+_CLOSING_TIMEOUT_SECONDS = 1
+_DEFAULT_SIZE = os.terminal_size((80, 24))
+_MIN_ROWS = 5
 _LOCAL_MODES = 3  # in the result of tcgetattr
 
 _SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
 _WHOLE_SCREEN_SCROLLS = "\x1b[r"
-# Down and up again, in the same column. On the last row, this scrolls.
+# This moves down and up again in the same column, which scrolls if the cursor is on the last row.
 _FREE_A_ROW = "\x1bD\x1b[A"
 _ERASE_ROW, _ERASE_BELOW = "\x1b[2K", "\x1b[J"
 _PLAIN, _CYAN, _YELLOW = "\x1b[m", "\x1b[36m", "\x1b[33m"
 
 
 class StatusLine:
-    """Does nothing unless stderr is a terminal. No call waits for one that Ctrl-S has stopped."""
+    """Does nothing unless stderr is a terminal. No call blocks on one that Ctrl-S has stopped."""
 
     def __init__(self, *, quiet: bool, environment: Mapping[str, str] = os.environ) -> None:
         self._terminal = None if quiet or environment.get("TERM") == "dumb" else _open_terminal()
@@ -50,14 +50,14 @@ class StatusLine:
             self._terminal = None
 
     def update(self, stats: JobStats) -> None:
-        """May be called at any rate."""
+        """Redraws the line if a refresh is due, so it may be called at any rate."""
         now = time.monotonic()
         then, earlier = self._earlier = self._earlier or (now, stats)
         if self._terminal is None or now - then < _REFRESH_SECONDS or not self._flush():
             return
         self._earlier = now, stats
         size = _size_of(self._terminal)
-        if stats.spill_written_bytes and size.lines >= _FEWEST_ROWS and _claim(self._terminal):
+        if stats.spill_written_bytes and size.lines >= _MIN_ROWS and _claim(self._terminal):
             self._show(_describe(stats, earlier, now - then, size.columns - 1), stats, size)
         else:
             self._take_down()
@@ -66,7 +66,7 @@ class StatusLine:
     def hide(self) -> None:
         """Gives the row back until the next update, as before the launcher is suspended."""
         self._take_down()
-        deadline = time.monotonic() + _CLOSING_PATIENCE_SECONDS
+        deadline = time.monotonic() + _CLOSING_TIMEOUT_SECONDS
         while not self._flush() and time.monotonic() < deadline:
             time.sleep(0.01)
 
@@ -97,7 +97,7 @@ class StatusLine:
         self._unsent += text.encode()
 
     def _flush(self) -> bool:
-        """Whether nothing is left to send."""
+        """Writes what the terminal will take. Returns whether all has been sent."""
         if self._terminal is not None and self._unsent:
             try:
                 self._unsent = self._unsent[os.write(self._terminal, self._unsent) :]
@@ -109,7 +109,7 @@ class StatusLine:
 
 
 def _open_terminal() -> int | None:
-    """Anew, since O_NONBLOCK on stderr itself would reach the program too."""
+    """Opens the terminal again, since O_NONBLOCK on stderr itself would affect the program too."""
     if not os.isatty(_STDERR):
         return None
     flags = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY
@@ -125,11 +125,15 @@ def _size_of(terminal: int) -> os.terminal_size:
     with contextlib.suppress(OSError):
         if all(size := os.get_terminal_size(terminal)):
             return size
-    return _USUAL_SIZE
+    return _DEFAULT_SIZE
 
 
 def _claim(terminal: int) -> bool:
-    """Fails in the background, while a prompt or pager has the screen, or another job the row."""
+    """Returns whether the last row may be used.
+
+    It may not in the background, while a prompt or a pager has the screen, or while another job has
+    locked the row.
+    """
     with contextlib.suppress(OSError):  # it may not be the controlling terminal
         if os.tcgetpgrp(terminal) != os.getpgrp():
             return False

@@ -9,7 +9,8 @@ from ebbtide._base.sizes import KIB, MIB
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 # Below this, counting shared memory once for each process errs by too little to matter.
 _NOTABLE_SHARED_BYTES = 4 * MIB
-# What the kernel holds beside page tables: a stack and a record, and a few thousand mappings.
+# Beside page tables, the kernel holds a stack and a record for each thread, and a few thousand
+# mappings for each process.
 _KERNEL_BYTES_PER_THREAD = 32 * KIB
 _KERNEL_BYTES_PER_PROCESS = 256 * KIB
 
@@ -17,7 +18,7 @@ _KERNEL_BYTES_PER_PROCESS = 256 * KIB
 @dataclass(frozen=True)
 class TreeMemory:
     anonymous: int
-    shared: int  # as far as it is mapped
+    shared: int  # only the part that is mapped
     kernel: int
 
 
@@ -33,7 +34,7 @@ class ProcessTree:
 
     def __init__(self) -> None:
         self._root = os.getpid()
-        self._strangers: set[int] = set()
+        self._unrelated: set[int] = set()
         self._members: dict[int, _Process] = {}
 
     def pids(self) -> list[int]:
@@ -42,8 +43,8 @@ class ProcessTree:
 
     def refresh(self) -> None:
         listed = {int(name) for name in os.listdir(PROC) if name.isdigit()} - {self._root}
-        self._strangers &= listed
-        found = {pid: known for pid in listed - self._strangers if (known := _describe(pid))}
+        self._unrelated &= listed
+        found = {pid: known for pid in listed - self._unrelated if (known := _describe(pid))}
         self._members = {}
         for pid in found:
             ancestor = pid
@@ -52,11 +53,11 @@ class ProcessTree:
                     ancestor = found[ancestor].parent
             if ancestor == self._root:
                 self._members[pid] = found[pid]
-            elif ancestor == 0 or ancestor in self._strangers:
-                self._strangers.add(pid)
+            elif ancestor == 0 or ancestor in self._unrelated:
+                self._unrelated.add(pid)
 
     def measure(self) -> TreeMemory:
-        """What cannot be reclaimed, with this process's own."""
+        """Returns the memory that the kernel cannot reclaim, including this process's own."""
         statuses = {pid: _status(pid) for pid in (self._root, *self.pids())}
         shared = sum(status.get("RssShmem", 0) for status in statuses.values()) * KIB
         overlapping = shared > _NOTABLE_SHARED_BYTES or any(
@@ -65,7 +66,7 @@ class ProcessTree:
         anonymous = shared = kernel = 0
         for pid, status in statuses.items():
             # Only a walk of the page tables tells shared pages apart, and it is far slower.
-            shares = _shares(pid) if overlapping else {}
+            shares = _proportional_sizes(pid) if overlapping else {}
             anonymous += shares.get("Pss_Anon", status.get("RssAnon", 0)) * KIB
             shared += shares.get("Pss_Shmem", status.get("RssShmem", 0)) * KIB
             kernel += status.get("VmPTE", 0) * KIB + _KERNEL_BYTES_PER_PROCESS
@@ -87,5 +88,5 @@ def _status(pid: int) -> dict[str, int]:
     return read_counters(f"{PROC}/{pid}/status", "RssAnon", "RssShmem", "VmPTE", "Threads")
 
 
-def _shares(pid: int) -> dict[str, int]:
+def _proportional_sizes(pid: int) -> dict[str, int]:
     return read_counters(f"{PROC}/{pid}/smaps_rollup", "Pss_Anon", "Pss_Shmem")

@@ -1,4 +1,4 @@
-"""Notices a job that does little but wait for the disk, to get the same data over and over."""
+"""Detects a job that mostly waits for the disk, to read the same data over and over."""
 
 import collections
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from ebbtide._launcher.job import JobStats
 from ebbtide._system.geometry import headroom_for
 
 _WINDOW_SECONDS = 4
-_MOST_STALLED = 0.9
-# Reads this small are pieces of split pages.
+_MAX_STALLED = 0.9
+# Reads that average less than this are of subpages.
 _SMALL_READ = 128 * KIB
 
 
@@ -28,7 +28,7 @@ class ThrashDetector:
         self._warned = False
 
     def observe(self, seconds: float, stats: JobStats, block_bytes: int) -> str | None:
-        """The warning, the first time that one is due. `block_bytes` is 0 if unknown."""
+        """Returns the warning the first time that one is due. `block_bytes` is 0 if unknown."""
         last = _Reading(
             seconds,
             stats.stall_seconds,
@@ -44,8 +44,8 @@ class ThrashDetector:
         stalled = min((last.stall_seconds - first.stall_seconds) / span, 1)
         read = last.read_bytes - first.read_bytes
         is_scattered = 0 < read < _SMALL_READ * (last.faults - first.faults)
-        # One pass over the data on a slow disk is only slow.
-        if stalled < _MOST_STALLED or not (is_scattered or read > 3 * stats.peak_live_bytes):
+        # A single pass over the data on a slow disk is not thrashing.
+        if stalled < _MAX_STALLED or not (is_scattered or read > 3 * stats.peak_live_bytes):
             return None
         self._warned = True
         rate = int((read + last.written_bytes - first.written_bytes) / span)
@@ -59,7 +59,7 @@ class ThrashDetector:
 
 
 def _helpful_budget(stats: JobStats, block_bytes: int) -> int:
-    """One that holds the block, or else everything."""
+    """Returns a budget that holds the block, or all live blocks if that would add too little."""
 
     def budget_for(pageable: int) -> int:
         needed = stats.unpageable_bytes + pageable + pageable // 8

@@ -6,11 +6,11 @@ from pathlib import Path
 from ebbtide._base.procfs import PROC, read_counter, read_text
 from ebbtide._base.sizes import KIB
 
-_LOOKS_PER_BUDGET = 32
+_SCANS_PER_BUDGET = 32
 
 
-class Suspects:
-    """Looks while the memory grows: once the kernel has killed a process, its mappings are gone."""
+class UnpageableSources:
+    """Scans the processes while memory grows, since a killed process's mappings cannot be read."""
 
     def __init__(
         self, pids: Callable[[], Iterable[int]], environment: Mapping[str, str], budget: int
@@ -18,36 +18,36 @@ class Suspects:
         self._pids = pids
         self._arrow_has_own_pool = environment.get("ARROW_DEFAULT_MEMORY_POOL") != "system"
         self._budget = budget
-        self._looked_at_bytes = 0
+        self._scanned_at_bytes = 0
         self._libraries: set[str] = set()
         self._shared_bytes = 0
-        self._most_processes = 0
+        self._max_processes = 0
 
     def observe(self, unpageable_bytes: int) -> None:
-        if unpageable_bytes > self._looked_at_bytes + self._budget // _LOOKS_PER_BUDGET:
-            self._looked_at_bytes = unpageable_bytes
-            self._look()
-        elif 2 * unpageable_bytes < self._looked_at_bytes:
-            self._looked_at_bytes = unpageable_bytes
+        if unpageable_bytes > self._scanned_at_bytes + self._budget // _SCANS_PER_BUDGET:
+            self._scanned_at_bytes = unpageable_bytes
+            self._scan()
+        elif 2 * unpageable_bytes < self._scanned_at_bytes:
+            self._scanned_at_bytes = unpageable_bytes
 
     def likeliest(self) -> str:
-        """The source, and what to do about it."""
-        self._look()
-        if 2 * self._shared_bytes > self._looked_at_bytes > 0:
+        """Describes the likeliest source, and what to do about it."""
+        self._scan()
+        if 2 * self._shared_bytes > self._scanned_at_bytes > 0:
             return "shared memory, as in /dev/shm; share a file on disk instead"
         if self._mapped("polars"):
             return "polars, which maps its own memory; try its streaming engine"
         if self._mapped("libarrow") and self._arrow_has_own_pool:
             return "Arrow's own memory pool; unset ARROW_DEFAULT_MEMORY_POOL"
-        if self._most_processes > 4:
-            return f"the objects and small blocks of {self._most_processes} processes; start fewer"
+        if self._max_processes > 4:
+            return f"the objects and small blocks of {self._max_processes} processes; start fewer"
         if self._mapped("jemalloc"):
             return "small blocks, or memory that jemalloc maps for itself; keep bulk data in arrays"
         return "Python objects and other small blocks; keep bulk data in arrays"
 
-    def _look(self) -> None:
+    def _scan(self) -> None:
         processes = [PROC / str(pid) for pid in self._pids()]
-        self._most_processes = max(self._most_processes, len(processes))
+        self._max_processes = max(self._max_processes, len(processes))
         for process in processes:
             lines = read_text(process / "maps").splitlines()
             paths = {line.split(maxsplit=5)[-1] for line in lines if ".so" in line}

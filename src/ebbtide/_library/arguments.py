@@ -18,7 +18,7 @@ _LARGEST_SIZE = 1 << 62
 
 
 def to_bytes(size: Size, what: str = "size", *, whole: int | None = None) -> int:
-    """A percentage is of `whole`, and is refused without one."""
+    """Parses a size. A percentage is of `whole`, and is refused without one."""
     if not isinstance(size, str):
         return min(to_count(size, what, "a number of bytes, or text like '64MiB'"), _LARGEST_SIZE)
     if whole is None and "%" in size:

@@ -1,4 +1,6 @@
-"""Keeps a buffer and its home, the caller's array, in agreement when either of them changes.
+"""Keeps a buffer and its backing, the caller's array, in agreement when either changes.
+
+The public API and the native handle call that array the buffer's *home*.
 
 `Buffer.offload` *lends* the array to the caller, who may change it. The buffer's next use takes it
 back and sees those changes, even in pages that a view or a pin has kept in memory meanwhile.
@@ -7,7 +9,7 @@ Such a page can still be written through that view. So a dirty one is *watched* 
 is saved, and its digest tells later which of the two copies has changed.
 
 Pages are named by their offsets in the buffer. Nothing waits for the caller's streams under a
-home's lock, since one of their tasks may need that lock.
+backing's lock, since one of their tasks may need that lock.
 """
 
 import contextlib
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
 Pages = dict[int, bool]  # whether each is dirty
 
 
-class Home(ABC):
+class Backing(ABC):
     """The buffer's native lease owns this, so it must keep no reference to the buffer."""
 
     def __init__(self, buffer: "Buffer", array: Bytes) -> None:
@@ -94,7 +96,7 @@ class Home(ABC):
         self.refresh(buffer, ends_loan=True)
 
     def save(self, buffer: "Buffer") -> None:
-        """Copies to the array the writes that the engine would not."""
+        """Copies to the array the writes that the engine would not save by itself."""
         if self._watched:
             self._wait_for_streams(buffer)
             with self._holding(buffer) as pages:
@@ -120,7 +122,7 @@ class Home(ABC):
     @abstractmethod
     def _end_loan(self, buffer: "Buffer") -> None: ...
 
-    # A task waits for nothing: later work on its stream is meant to see what it does.
+    # A stream's task skips these waits, since later work on its stream must run after it.
 
     def _wait_for_streams(self, buffer: "Buffer") -> None:
         if self._engine.current_worker() is None:
@@ -196,8 +198,8 @@ class Home(ABC):
             self._watched[offset] = _digest(part)
 
 
-class AdoptedHome(Home):
-    """The engine loads and saves an adopted buffer, all but the pages that are pinned.
+class AdoptedBacking(Backing):
+    """The engine loads and saves an adopted buffer, except for the pages that are pinned.
 
     It is told that watched pages are clean, so that it never saves them over the caller's changes.
     """
@@ -225,7 +227,7 @@ class AdoptedHome(Home):
                 elif not self._is_stale(offset, False):
                     unsaved.append(offset)  # a closed accelerator has no stream to copy on
             conflict = self._conflict
-        if conflict is not None and known is None:  # no later use may come to raise it
+        if conflict is not None and known is None:  # there may be no later use to raise it
             warnings.warn(conflict, RuntimeWarning, stacklevel=1)
         return unsaved
 
@@ -251,7 +253,7 @@ class AdoptedHome(Home):
         for offset in dirty:
             self._save_page(offset, watch=True)
             buffer._set_dirty(offset, False)
-        # The pins that have been left to streams end unreported, so one of ours outlasts each.
+        # A pin that was handed to a stream ends without a callback, so one of ours outlasts each.
         for point in buffer._pending():
             self._engine.keep(self._pin(buffer, dirty), *point)
 
@@ -270,8 +272,11 @@ class AdoptedHome(Home):
         buffer._report_unpins(False)
 
 
-class CopiedHome(Home):
-    """A group's member shares pages with its neighbours, so it is copied whole, and only here."""
+class CopiedBacking(Backing):
+    """For a member of a group, which shares pages with its neighbours.
+
+    The engine cannot load or save it page by page, so this class copies all of it.
+    """
 
     def __init__(self, buffer: "Buffer", array: Bytes) -> None:
         super().__init__(buffer, array)
@@ -301,7 +306,8 @@ class CopiedHome(Home):
     def _holding(self, buffer: "Buffer", *, write: bool = False) -> Iterator[Pages]:
         is_needed = write or self._is_dirty(buffer) or buffer._is_pinned()
         offsets = range(0, self.array.size if is_needed else 0, self._engine.page_size)
-        pin = self._pin(buffer, offsets, write=write)  # which may wait for streams
+        # before the lock, since it may wait for streams
+        pin = self._pin(buffer, offsets, write=write)
         try:
             with self._lock:
                 yield dict.fromkeys(offsets, self._written)

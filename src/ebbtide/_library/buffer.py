@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _ALLOCATED, _ADOPTED, _BORROWED = range(3)
 _SET, _ADD, _SUBTRACT = range(3)
-_MOST_REFERENCES = (1 << 32) - 1
+_MAX_REFERENCES = (1 << 32) - 1
 
 
 class Buffer(_device.Handle):
@@ -74,8 +74,8 @@ class Buffer(_device.Handle):
     def address(self) -> int:
         """Fixed until the buffer is freed, but to be touched only under a pin."""
         address = self._address()
-        if (home := self._home) is not None and home.lent and self._is_pinned():
-            home.refresh(self)  # that pin may be older than a change to the array
+        if (backing := self._home) is not None and backing.lent and self._is_pinned():
+            backing.refresh(self)  # that pin may be older than a change to the array
         return address
 
     @property
@@ -109,14 +109,14 @@ class Buffer(_device.Handle):
             raise Error(f"{self._label()} is adopted or borrowed, and can only be freed as a whole")
         ranges = [(to_bytes(offset, "offset"), to_bytes(size)) for offset, size in keep]
         _check_ranges(ranges, self._size, self._engine.alignment)
-        pieces = [
+        parts = [
             empty_buffer(self._engine, size, self._stream, self._name, self._tag, self._persistent)
             for _, size in ranges
         ]
-        placed = [(piece, offset) for piece, (offset, _) in zip(pieces, ranges, strict=True)]
+        placed = [(part, offset) for part, (offset, _) in zip(parts, ranges, strict=True)]
         if not self._free_except(sorted(placed, key=lambda each: each[1])):
             raise Error(f"{self._label()} is pinned; drop its views and pins to free a part of it")
-        return pieces
+        return parts
 
     def view(
         self,
@@ -155,18 +155,18 @@ class Buffer(_device.Handle):
         A buffer with a home first waits for the streams that use it, and brings that array up to
         date. The caller may then change the array, until the buffer's next use.
         """
-        if (home := self._home) is None:
+        if (backing := self._home) is None:
             self._offload()
         else:
-            home.lend(self)
+            backing.lend(self)
 
     def write_back(self) -> None:
         """Brings an adopted buffer's host memory up to date, after the streams that use it."""
-        self._origin()  # raises unless it has memory
-        if (home := self._home) is None:
+        self._origin()  # raises unless the buffer is allocated
+        if (backing := self._home) is None:
             raise Error(f"{self._label()} is not adopted, so it has no host memory to write to")
         self._wait_for_streams()
-        home.save(self)
+        backing.save(self)
         if not self._write_back():
             raise Error(f"{self._label()} is pinned; drop its views and pins to write it back")
 
@@ -245,11 +245,11 @@ class Buffer(_device.Handle):
         count = to_count(count, "count")
         if self._origin() == _BORROWED:
             raise Error(f"{self._label()} is borrowed, so the pool keeps no count for it")
-        result = self._count_references(change, count) if count <= _MOST_REFERENCES else None
+        result = self._count_references(change, count) if count <= _MAX_REFERENCES else None
         if result is None:
             raise Error(
                 f"{self._label()} has {self.references:,} references, and a count must stay "
-                f"between 0 and {_MOST_REFERENCES:,}"
+                f"between 0 and {_MAX_REFERENCES:,}"
             )
         return result
 

@@ -14,7 +14,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class BufferMap(Mapping[Key, Buffer]):
-    """Each buffer is named after its key. Deleting a key frees its buffer, and ends its life."""
+    """Each buffer is named after its key. Deleting a key frees its buffer."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

@@ -20,18 +20,18 @@ from ebbtide._library.arguments import (
     to_bytes,
     to_count,
 )
-from ebbtide._library.backing import AdoptedHome
+from ebbtide._library.backing import AdoptedBacking
 from ebbtide._library.buffer import Buffer
-from ebbtide._library.pressure import watch
+from ebbtide._library.pressure import pressure_monitor
 from ebbtide._library.streams import Stream, number_of
-from ebbtide._library.uncopyable import Unique
+from ebbtide._library.uncopyable import Uncopyable
 from ebbtide._library.views import array_over
 from ebbtide._library.worker import raise_unseen_failure
 
 _allocate = _device.allocate
 
 
-class Pin(Unique):
+class Pin(Uncopyable):
     """Keeps buffers in memory, from `Device.pin` until it is released or garbage collected."""
 
     __slots__ = ("_native",)
@@ -56,7 +56,7 @@ class Pin(Unique):
             native.release()
 
 
-class Device(Unique):
+class Device(Uncopyable):
     """A budget of memory on "host", "gmem", "cuda:N" or "ascend:N", and the tiers below it.
 
     Buffers may add up to far more than the budget. Those that are not pinned are offloaded as
@@ -191,10 +191,10 @@ class Device(Unique):
         offload, `write_back`, `free` or `close`. The caller may change the memory only between
         `offload` and the buffer's next use.
         """
-        home = host_bytes(memory, "adopted memory")
-        buffer = Buffer(self, home.size, name=name, tag=tag)
-        buffer._attach(address_of(home), home, not home.flags.writeable, True)
-        buffer._home = AdoptedHome(buffer, home)
+        array = host_bytes(memory, "adopted memory")
+        buffer = Buffer(self, array.size, name=name, tag=tag)
+        buffer._attach(address_of(array), array, not array.flags.writeable, True)
+        buffer._home = AdoptedBacking(buffer, array)
         return buffer
 
     def borrow(
@@ -337,6 +337,6 @@ class Device(Unique):
             worker.stop()
         for worker in workers:
             worker.thread.join()
-        watch.remove(engine)
+        pressure_monitor.remove(engine)
         engine.shut()
         raise_unseen_failure(engine)

@@ -1,7 +1,6 @@
-"""What a device, its buffers and its streams share: the native core, and its refusals in words."""
+"""The native core that a device, its buffers and its streams share."""
 
 import ctypes
-import errno
 import os
 import threading
 from collections import defaultdict
@@ -10,10 +9,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakValueDictionary
 
 from ebbtide import _device
-from ebbtide._base.errors import AlreadyAllocated, Closed, Error, NotAllocated, OutOfMemory
+from ebbtide._base.errors import AlreadyAllocated, Closed, Error, NotAllocated
 from ebbtide._base.sizes import MIB, format_size
 from ebbtide._base.totals import Holder
-from ebbtide._library.pressure import watch
+from ebbtide._library.pressure import pressure_monitor
+from ebbtide._library.refusals import error_for
 
 if TYPE_CHECKING:
     from ebbtide._library.streams import Stream
@@ -21,11 +21,9 @@ if TYPE_CHECKING:
 
 Point = tuple[int, int]  # a stream's number, and a ticket
 
-_HOLDERS_SHOWN = 5
-
 
 class Engine(_device.Core):
-    """It keeps no buffer and no stream alive, so dropping those needs no garbage collection."""
+    """Holds no strong reference to a buffer or a stream, so those need no cycle collection."""
 
     def __init__(self, name: str, kind: str, index: int) -> None:
         super().__init__()
@@ -35,11 +33,12 @@ class Engine(_device.Core):
         self.is_open = False
         self.spill_dir: Path | None = None
         self.spill_remedy = "raise spill_limit or host_cache"
-        self.lock = threading.RLock()  # over `closing` and `workers`; never held while waiting
+        self.lock = threading.RLock()  # guards `closing` and `workers`; never held while waiting
         self.closing = False
         self.workers: dict[int, Worker] = {}
         self.foreign_streams: WeakValueDictionary[int, Stream] = WeakValueDictionary()
-        self._unwatched_bytes = 16 * MIB  # too little to be worth a thread
+        # The pressure monitor's thread starts only after this much has been pinned.
+        self._unwatched_bytes = 16 * MIB
         found, self.warning = self.connect(kind, index)
         if not found:
             raise Error(f"cannot open {name!r}: {self.warning}")
@@ -66,28 +65,30 @@ class Engine(_device.Core):
     def pin(
         self, parts: list[tuple[Any, int, int, bool]], stream: "Stream | None", number: int
     ) -> _device.Pin:
-        """`parts` are a buffer, an offset, a size, and whether it is to be written."""
+        """Each of `parts` is a buffer, an offset, a size, and whether it is to be written."""
         if any(part[0]._home is not None for part in parts):
-            pin = self._pin_with_homes(parts, stream, number)
+            pin = self._pin_with_backings(parts, stream, number)
         else:
             pin = _device.pin(self, parts, stream, number)
         if self._unwatched_bytes > 0 and self.host_addressable:
             self._unwatched_bytes -= sum(part[2] for part in parts)
             if self._unwatched_bytes <= 0:
-                watch.add(self)
+                pressure_monitor.add(self)
         return pin
 
-    def _pin_with_homes(
+    def _pin_with_backings(
         self, parts: list[tuple[Any, int, int, bool]], stream: "Stream | None", number: int
     ) -> _device.Pin:
-        uses = [(home, buffer, write) for buffer, _, _, write in parts if (home := buffer._home)]
+        uses = [
+            (backing, buffer, write) for buffer, _, _, write in parts if (backing := buffer._home)
+        ]
         while True:
-            loans = [home.loans for home, _, _ in uses]
-            for home, buffer, write in uses:
-                home.before_use(buffer, write=write)
+            loans = [backing.loans for backing, _, _ in uses]
+            for backing, buffer, write in uses:
+                backing.before_use(buffer, write=write)
             pin = _device.pin(self, parts, stream, number)
             # Another thread may have lent an array out again, without seeing this pin.
-            if loans == [home.loans for home, _, _ in uses]:
+            if loans == [backing.loans for backing, _, _ in uses]:
                 return pin
             pin.release()
 
@@ -126,6 +127,7 @@ class Engine(_device.Core):
         )
 
     def _leads_back(self, point: Point, worker: "Worker") -> bool:
+        """Whether waiting for `point` would deadlock, by a chain of waits that ends at `worker`."""
         chain = [point]
         while chain[-1][0] != worker.number:
             other = self.workers.get(chain[-1][0])
@@ -133,7 +135,7 @@ class Engine(_device.Core):
             if awaited is None or awaited in chain:
                 return False
             chain.append(awaited)
-        # Last first: a link is stuck for good only if the one after it is.
+        # Check from the end, since a wait is stuck for good only if the one after it is.
         return not any(self.reached(*each, False) for each in reversed(chain))
 
     def holders(self) -> list[Holder]:
@@ -147,7 +149,7 @@ class Engine(_device.Core):
         ]
         return sorted(holders, key=lambda holder: (-holder.used_bytes, holder.name, holder.tag))
 
-    # The native code calls the rest.
+    # The native code calls the public methods below.
 
     def avoid(self, points: list[Point], stream: "Stream | None") -> None:
         """Orders a pin after the work of its blocks' earlier owners."""
@@ -158,7 +160,7 @@ class Engine(_device.Core):
                 self.wait(point)
 
     def refused(self, why: str, code: int, detail: str, request: int) -> None:
-        """Raises, or returns once it is worth trying again."""
+        """Raises the error for a refused request, or returns once a retry may succeed."""
         if why == "closed":
             raise Closed(f"the device {self.name!r} is closed")
         if why == "forked":
@@ -168,7 +170,7 @@ class Engine(_device.Core):
             )
         if why in ("would wait", "over budget") and self._wait_for_room(why, request):
             return
-        raise self._error(why, code, detail, request)
+        raise error_for(self, why, code, detail, request)
 
     def not_allocated(self, name: str, size: int) -> NoReturn:
         raise NotAllocated(f"{describe(name, size)} has been freed, or was never allocated")
@@ -183,7 +185,7 @@ class Engine(_device.Core):
         )
 
     def _wait_for_room(self, why: str, request: int) -> bool:
-        # A task that waited for another stream could be just what that stream waits for.
+        # A task must not wait for another stream, which may itself be waiting for the task.
         in_task = self.current_worker() is not None
         if why == "would wait":
             point = self.oldest_pin()
@@ -193,64 +195,6 @@ class Engine(_device.Core):
         if in_task or not 0 < request <= self.budget():
             return False
         return any(worker.wait_for_views() for worker in list(self.workers.values()))
-
-    def _error(self, why: str, code: int, detail: str, request: int) -> Error:
-        spill_file = f"the spill file in {str(self.spill_dir)!r}"
-        match why:
-            case "over budget" | "would wait":
-                return self._out_of_budget(request)
-            case "over capacity":
-                return self._out_of_memory(
-                    request,
-                    f"its budget, host cache and spill file hold {format_size(self.capacity())}",
-                    f"free some buffers, or {self.spill_remedy}",
-                )
-            case "no addresses":
-                return self._out_of_memory(
-                    request, "it has run out of addresses or streams", "free some buffers"
-                )
-            case "spill write" if code in (errno.ENOSPC, errno.EDQUOT):
-                return self._out_of_memory(
-                    request,
-                    f"{spill_file} cannot grow ({os.strerror(code)})",
-                    "make room on that disk, or choose another spill_dir",
-                )
-            case "spill write" | "spill read":
-                return Error(f"cannot {why.split()[1]} {spill_file}: {os.strerror(code)}")
-            case "checksum":
-                return Error(f"{spill_file} returned other bytes than it was given")
-            case "descriptor":
-                return Error(f"the device {self.name!r} cannot use its files: {os.strerror(code)}")
-            case "driver" | "driver full" if not self.is_open:
-                return Error(f"cannot open {self.name!r}: {detail}")
-            case "driver full":
-                return self._out_of_memory(request, detail, "lower the budget")
-        return Error(f"the device {self.name!r} failed: {detail or 'invalid request'}")
-
-    def _out_of_budget(self, request: int) -> OutOfMemory:
-        if request > self.budget():
-            remedy = "raise the budget, or work in smaller pieces"
-            return self._out_of_memory(request, "that is more than its whole budget", remedy)
-        return self._out_of_memory(
-            request,
-            f"too few of its pages, {format_size(self.page_size)} each, are free of pins",
-            "drop views and pins that are no longer needed, or raise the budget",
-        )
-
-    def _out_of_memory(self, request: int, cause: str, remedy: str) -> OutOfMemory:
-        budget, pinned = self.budget(), self.totals()["pinned_bytes"]
-        holders = sorted(self.holders(), key=lambda each: -each.pinned_bytes)[:_HOLDERS_SHOWN]
-        wanted = f"room for {format_size(request)}" if request else "room"
-        largest = f" Largest holders: {', '.join(map(str, holders))}." if holders else ""
-        return OutOfMemory(
-            f"the device {self.name!r} has no {wanted}: {cause}. The budget is "
-            f"{format_size(budget)}, with {format_size(pinned)} pinned.{largest} "
-            f"{remedy[0].upper()}{remedy[1:]}.",
-            request,
-            budget,
-            pinned,
-            holders,
-        )
 
 
 def describe(name: str, size: int) -> str:

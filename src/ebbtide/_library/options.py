@@ -18,9 +18,9 @@ from ebbtide._system.nesting import enclosing_budget
 from ebbtide._system.spill_dir import choose_spill_dir
 
 _NAME = re.compile(r"(host|gmem)|(cuda|ascend)(?::([0-9]{1,6}))?")
-_FEWEST_PAGES = 32
+_MIN_PAGES = 32
 _LARGEST_PAGE = GIB
-_USUAL_SPILL_LIMIT = 256 * GIB  # a device reserves addresses for twice what it can hold
+_DEFAULT_SPILL_LIMIT = 256 * GIB  # a device reserves addresses for twice what it can hold
 _SPILL_DIR_VARIABLE = "EBBTIDE_SPILL_DIR"
 
 
@@ -109,7 +109,7 @@ def _page_size(engine: Engine, request: Size | None, budget: int) -> int:
         smallest = geometry.page_size_for(budget * scale) // scale
     if request is None:
         page = max(engine.page_size, smallest)
-        while page > smallest and budget // page < _FEWEST_PAGES:
+        while page > smallest and budget // page < _MIN_PAGES:
             page //= 2
     else:
         page = to_bytes(request, "page_size")
@@ -144,7 +144,7 @@ def _spill_slots(engine: Engine, request: str | os.PathLike[str] | None, limit: 
 def _slots_in(directory: Path, limit: Size | None, page: int) -> int:
     disk = shutil.disk_usage(directory)
     if limit is not None:
-        most = to_bytes(limit, "spill_limit", whole=disk.free)
+        max_bytes = to_bytes(limit, "spill_limit", whole=disk.free)
     else:  # some network file systems do not know their size
-        most = min(disk.free, _USUAL_SPILL_LIMIT) if disk.total else _USUAL_SPILL_LIMIT
-    return geometry.slots_for(directory, most, page)
+        max_bytes = min(disk.free, _DEFAULT_SPILL_LIMIT) if disk.total else _DEFAULT_SPILL_LIMIT
+    return geometry.slots_for(directory, max_bytes, page)

@@ -13,8 +13,8 @@ from ebbtide._base.sizes import GIB
 from ebbtide._system.limits import CgroupLimit, detect_limits
 
 _PAUSE_SECONDS = 0.2
-_SCARCE_SHARE = 8
-_PLENTY = 4 * GIB
+_LOW_MEMORY_DIVISOR = 8
+_AMPLE_BYTES = 4 * GIB
 
 
 class Cache(Protocol):
@@ -22,7 +22,7 @@ class Cache(Protocol):
 
 
 def available_bytes() -> int:
-    """What this process could still take."""
+    """How much more memory this process could take."""
     return _available(detect_limits().cgroup)
 
 
@@ -33,8 +33,8 @@ def _available(cgroup: CgroupLimit | None) -> int:
     return max(available, 0)
 
 
-class _Watch:
-    """Its thread runs only while there is a cache to look after."""
+class _PressureMonitor:
+    """Trims each cache when memory is short. Its thread runs only while there is a cache."""
 
     def __init__(self) -> None:
         self.reset()
@@ -62,7 +62,7 @@ class _Watch:
         whole = limits.installed if limits.cgroup is None else limits.cgroup.limit
         while self._keeps_running():
             time.sleep(_PAUSE_SECONDS)
-            if _available(limits.cgroup) < min(whole // _SCARCE_SHARE, _PLENTY):
+            if _available(limits.cgroup) < min(whole // _LOW_MEMORY_DIVISOR, _AMPLE_BYTES):
                 self._trim()
 
     def _keeps_running(self) -> bool:
@@ -80,4 +80,4 @@ class _Watch:
                 continue
 
 
-watch = _Watch()
+pressure_monitor = _PressureMonitor()

@@ -97,14 +97,14 @@ class Schedule:
         places = self._places(geometry)
         changes = [0] * (len(self._steps) + 2)
         for group in self._groups:
-            lives = [self._life(key) for key in group]
+            lifetimes = [self._lifetime(key) for key in group]
             # Neighbours may share a page, so a group counts in full while any member lives.
             pages = places[group[-1]].pages.stop
-            changes[min(life.start for life in lives)] += pages
-            changes[max(life.stop for life in lives)] -= pages
+            changes[min(lifetime.start for lifetime in lifetimes)] += pages
+            changes[max(lifetime.stop for lifetime in lifetimes)] -= pages
         return max(itertools.accumulate(changes)) * geometry.page
 
-    def _life(self, key: Hashable) -> range:
+    def _lifetime(self, key: Hashable) -> range:
         if key in self._long_lived:
             return range(len(self._steps) + 1)
         return range(self._uses[key][0], self._uses[key][-1] + 1)
@@ -121,7 +121,7 @@ class Schedule:
         return places
 
     def _least_budget(self, geometry: Geometry) -> tuple[int, str]:
-        """The bytes, and what needs them."""
+        """Returns the least budget in bytes, and the step or group that needs it."""
         places = self._places(geometry)
         needs = [(1, "an empty schedule")]
         for index, step in enumerate(self._steps):
@@ -145,7 +145,7 @@ class Schedule:
 
 
 def keys_of(keys: Iterable[Hashable], what: str) -> tuple[Hashable, ...]:
-    """Each key once, in order."""
+    """Returns the keys in order, without repeats."""
     if isinstance(keys, str | bytes):
         raise TypeError(f"{what} must be a list of keys, not the one key {keys!r}")
     return tuple(dict.fromkeys(keys))

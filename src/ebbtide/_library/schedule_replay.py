@@ -12,18 +12,18 @@ from ebbtide import _device
 from ebbtide._base.errors import Closed, Error, OutOfMemory
 from ebbtide._base.sizes import format_size
 from ebbtide._library.arguments import Bytes, address_of, host_bytes
-from ebbtide._library.backing import CopiedHome
+from ebbtide._library.backing import CopiedBacking
 from ebbtide._library.buffer import Buffer
 from ebbtide._library.device import Device
 from ebbtide._library.schedule import Geometry, Schedule
 from ebbtide._library.streams import TO_DEVICE, Stream, number_of
-from ebbtide._library.uncopyable import Unique
+from ebbtide._library.uncopyable import Uncopyable
 from ebbtide._planning.planner import LONG_LIVED, PLANNED_USE
 
 Group = tuple[Hashable, ...]
 
 
-class Replay(Unique, Mapping[Hashable, Buffer]):
+class Replay(Uncopyable, Mapping[Hashable, Buffer]):
     """A schedule on a device: a mapping from its keys to the buffers that are alive.
 
     `homes` gives long-lived buffers host memory, as `Device.adopt` does; it is up to date once the
@@ -41,18 +41,19 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
         self._least_budget = schedule._least_budget(self._geometry)
         self._require_budget()
         self._buffers: dict[Hashable, Buffer] = {}
-        self._chores: dict[Hashable, Callable[[Buffer], object]] = {}  # once streams have let go
+        # Each action runs once no stream uses its buffer.
+        self._deferred: dict[Hashable, Callable[[Buffer], object]] = {}
         self._running = threading.Lock()
         self._closed = False
 
-        self._births: list[list[Group]] = [[] for _ in schedule.steps]
+        self._allocations: list[list[Group]] = [[] for _ in schedule.steps]
         checked = {key: self._check_home(key, home) for key, home in (homes or {}).items()}
         for group in schedule._groups:
             if schedule._long_lived.isdisjoint(group):
-                self._births[min(schedule._uses[key][0] for key in group)].append(group)
+                self._allocations[min(schedule._uses[key][0] for key in group)].append(group)
             else:
-                self._settle(group, checked)
-        self._settled = set(self._buffers)
+                self._allocate_long_lived(group, checked)
+        self._persistent_keys = set(self._buffers)
         self._plan = self._lay_out()
 
     def __getitem__(self, key: Hashable) -> Buffer:
@@ -93,14 +94,14 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
             raise Error("the replay is running already")
         try:
             for key, contents in checked.items():
-                self._feed(self._buffers[key], contents)
-            engine.offer(engine.ticks(), *self._plan)  # a hint: all is right without it
-            for index in range(len(self._births)):
+                self._load_input(self._buffers[key], contents)
+            engine.offer(engine.ticks(), *self._plan)  # only a hint; results do not depend on it
+            for index in range(len(self._allocations)):
                 self._run_step(index, execute, stream)
         finally:
-            for key in self._buffers.keys() - self._settled:  # left by a step that failed
+            for key in self._buffers.keys() - self._persistent_keys:  # left by a step that failed
                 del self._buffers[key]
-                self._chores.pop(key, None)
+                self._deferred.pop(key, None)
             self._running.release()
 
     def close(self) -> None:
@@ -108,7 +109,7 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
         if self._closed or self._device._engine.forked:
             return
         for buffer in self._buffers.values():
-            if isinstance(buffer._home, CopiedHome):
+            if isinstance(buffer._home, CopiedBacking):
                 buffer._home.save(buffer)
         self._closed = True
         while self._buffers:
@@ -147,18 +148,18 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
 
     def _check_input(self, key: Hashable, memory: Any) -> Bytes:
         contents = self._check_array(key, memory, "input")
-        if (home := self._buffers[key]._home) is None:
+        if (backing := self._buffers[key]._home) is None:
             return contents
-        if not home.array.flags.writeable:
+        if not backing.array.flags.writeable:
             raise ValueError(f"{key!r} has a read-only home, so it takes no input; give it no home")
-        if np.may_share_memory(contents, home.array):
+        if np.may_share_memory(contents, backing.array):
             raise ValueError(
                 f"the input of {key!r} is its own home, which the buffer's old contents may have "
                 "overwritten; pass another array, or give it no home"
             )
         return contents
 
-    def _feed(self, buffer: Buffer, contents: Bytes) -> None:
+    def _load_input(self, buffer: Buffer, contents: Bytes) -> None:
         if buffer._home is not None:
             buffer._home.replace(buffer, contents)
             return
@@ -173,7 +174,7 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
         schedule = self._schedule
         return any(key in schedule.steps[index].write for index in schedule._uses.get(key, ()))
 
-    def _settle(self, group: Group, homes: dict[Hashable, Bytes]) -> None:
+    def _allocate_long_lived(self, group: Group, homes: dict[Hashable, Bytes]) -> None:
         """Makes buffers that last as long as the replay."""
         if len(group) == 1 and (key := group[0]) in homes:
             self._buffers[key] = self._device.adopt(homes[key], name=str(key))
@@ -184,7 +185,7 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
                 self._buffers[key].clear()
                 continue
             self._copy(self._buffers[key], homes[key])
-            self._buffers[key]._home = CopiedHome(self._buffers[key], homes[key])
+            self._buffers[key]._home = CopiedBacking(self._buffers[key], homes[key])
 
     def _copy(self, buffer: Buffer, contents: Bytes) -> None:
         pin = buffer._pin(0, buffer.size, write=True)
@@ -199,28 +200,31 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
             Buffer(device, sizes[key], stream=stream, name=str(key), persistent=persistent)
             for key in group
         ]
-        # So aligned, a group touches no more pages than the least budget allows for.
+        # With this alignment, a group touches no more pages than the least budget allows for.
         size = self._places[group[-1]].offset + sizes[group[-1]] + self._geometry.padding
         alignment = min(1 << max(size - 1, 1).bit_length(), self._geometry.page)
         _device.allocate_group(buffers, number_of(stream, device._engine), alignment)
         self._buffers.update(zip(group, buffers, strict=True))
 
     def _lay_out(self) -> tuple[bytes, bytes]:
-        """The plan. Each step is a tick, and so is each new buffer: plans name them by that."""
+        """Builds the plan.
+
+        Each step is a tick, and so is each allocation, since a plan names a block by its tick.
+        """
         first_uses = array("I")
         uses: list[bytes] = []
-        born_at: dict[Hashable, int] = {}
-        for step, births in zip(self._schedule.steps, self._births, strict=True):
-            for key in itertools.chain(*births):
-                born_at[key] = len(first_uses)
+        allocated_at: dict[Hashable, int] = {}
+        for step, allocations in zip(self._schedule.steps, self._allocations, strict=True):
+            for key in itertools.chain(*allocations):
+                allocated_at[key] = len(first_uses)
                 first_uses.append(len(uses))
             first_uses.append(len(uses))
             for key in step.read + step.write:
                 size = max(self._schedule._sizes[key], 1)
                 for offset in self._page_offsets(key):
-                    if key in born_at:
+                    if key in allocated_at:
                         place = -(-(min(offset, size - 1) << 64) // size)
-                        uses.append(PLANNED_USE.pack(place, born_at[key], False))
+                        uses.append(PLANNED_USE.pack(place, allocated_at[key], False))
                     else:
                         address = self._buffers[key].address + offset
                         uses.append(PLANNED_USE.pack(address, LONG_LIVED, False))
@@ -234,14 +238,14 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
         self, index: int, execute: Callable[[int], object], stream: Stream | None
     ) -> None:
         engine, buffers, step = self._device._engine, self._buffers, self._schedule.steps[index]
-        for group in self._births[index]:
+        for group in self._allocations[index]:
             self._allocate(group, stream, persistent=False)
             for key in group:
                 engine.tick(buffers[key].address, buffers[key].size)
         engine.tick(0, 0)
         keys = dict.fromkeys(step.read + step.write)
         for key in keys:
-            self._chores.pop(key, None)
+            self._deferred.pop(key, None)
         with self._device.pin(
             read=map(buffers.__getitem__, step.read),
             write=map(buffers.__getitem__, step.write),
@@ -250,17 +254,17 @@ class Replay(Unique, Mapping[Hashable, Buffer]):
             execute(index)
         for key in keys:
             self._after_use(key, index)
-        for key in [key for key in self._chores if not buffers[key]._pending()]:
-            self._chores.pop(key)(buffers[key])
+        for key in [key for key in self._deferred if not buffers[key]._pending()]:
+            self._deferred.pop(key)(buffers[key])
 
     def _after_use(self, key: Hashable, index: int) -> None:
         schedule = self._schedule
         if key in schedule._long_lived or index != schedule._uses[key][-1]:
             following = schedule.steps[(index + 1) % len(schedule.steps)]
             if key in schedule._offloaded and key not in following.read + following.write:
-                self._chores[key] = Buffer._offload  # with no loan, so the plan may read it ahead
-        elif key in self._settled:  # it keeps its place in a long-lived group
-            self._chores[key] = self._discard
+                self._deferred[key] = Buffer._offload  # with no loan, so the plan may read it ahead
+        elif key in self._persistent_keys:  # it keeps its place in a long-lived group
+            self._deferred[key] = self._discard
         else:
             self._buffers.pop(key).free()
 

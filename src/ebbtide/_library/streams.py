@@ -9,7 +9,7 @@ from ebbtide import _device
 from ebbtide._base.errors import Closed, Error
 from ebbtide._library.arguments import Bytes, Size, address_of, host_bytes, to_bytes, to_count
 from ebbtide._library.engine import Engine, Point
-from ebbtide._library.uncopyable import Unique
+from ebbtide._library.uncopyable import Uncopyable
 from ebbtide._library.views import holds_pin
 from ebbtide._library.worker import Barrier, Worker
 
@@ -21,7 +21,7 @@ Parameters = ParamSpec("Parameters")
 TO_DEVICE, TO_HOST, WITHIN_DEVICE = range(3)
 
 
-class Event(Unique):
+class Event(Uncopyable):
     """The point after the work that a stream had when `Stream.record` was called."""
 
     __slots__ = ("_engine", "_point", "_tasks", "_worker")
@@ -51,7 +51,7 @@ class Event(Unique):
             self._worker.raise_failure(self._tasks)
 
 
-class Stream(Unique):
+class Stream(Uncopyable):
     """Work on one stream runs in order, and beside that of other streams and of the caller.
 
     `handle` wraps a CUDA or Ascend stream that belongs to somebody else.
@@ -128,8 +128,8 @@ class Stream(Unique):
         engine = self._engine
         number = self._number(engine)
         to, of = (
-            _End(engine, target, target_offset, "target"),
-            _End(engine, source, source_offset, "source"),
+            _CopyEnd(engine, target, target_offset, "target"),
+            _CopyEnd(engine, source, source_offset, "source"),
         )
         count = _copy_size(to, of, size)
         _require_apart(to, of, count)
@@ -226,8 +226,8 @@ def _close_native(engine: Engine, number: int) -> None:
         engine.close_stream(number)
 
 
-class _End:
-    """One end of a copy: a buffer, or host memory."""
+class _CopyEnd:
+    """The target or the source of a copy: a buffer, or host memory."""
 
     def __init__(self, engine: Engine, memory: Any, offset: Size, what: str) -> None:
         self.buffer: Any = None
@@ -248,7 +248,7 @@ class _End:
         return self.offset + (pin.address(part) if self.array is None else address_of(self.array))
 
 
-def _copy_size(target: _End, source: _End, size: Size | None) -> int:
+def _copy_size(target: _CopyEnd, source: _CopyEnd, size: Size | None) -> int:
     if target.buffer is None and source.buffer is None:
         raise TypeError("the target or the source of a copy must be a Buffer")
     if target.array is not None and not target.array.flags.writeable:
@@ -262,6 +262,6 @@ def _copy_size(target: _End, source: _End, size: Size | None) -> int:
     return count
 
 
-def _require_apart(target: _End, source: _End, count: int) -> None:
+def _require_apart(target: _CopyEnd, source: _CopyEnd, count: int) -> None:
     if target.buffer is source.buffer and abs(target.offset - source.offset) < count:
         raise ValueError("the target and the source overlap")

@@ -1,9 +1,9 @@
-"""The base of objects that stand for something in one process."""
+"""The base of objects that own a resource of one process, and so cannot be pickled or copied."""
 
 from typing import NoReturn
 
 
-class Unique:
+class Uncopyable:
     __slots__ = ()
 
     def __reduce__(self) -> NoReturn:

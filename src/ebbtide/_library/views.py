@@ -7,7 +7,10 @@ from ebbtide._library.arguments import Bytes
 
 
 class _Export:
-    """An array's base. It has no way to let go of its owner before the last array does."""
+    """The base object of an array.
+
+    It keeps the memory's owner alive until the last array is gone.
+    """
 
     __slots__ = ("__array_interface__", "_owner")
 

@@ -14,11 +14,14 @@ from ebbtide._library.engine import Engine, Point
 Task = Callable[[], object]
 
 _running: set["Worker"] = set()
-_unseen_failures: set["Worker"] = set()  # a stream may be gone before anybody looks
+_unseen_failures: set["Worker"] = set()  # a stream may be dropped before its failure is raised
 
 
 class Barrier:
-    """A wait for another stream. It runs even after a failure, since the pool counts on it."""
+    """A wait for another stream.
+
+    It runs even after a failure, since the pool relies on the order.
+    """
 
     def __init__(self, wait: Task) -> None:
         self._wait = wait
@@ -35,7 +38,7 @@ class Worker:
         self._progress = _device.HostQueue()
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         self._stopped = False
-        self.awaited: Point | None = None  # by the task that is running
+        self.awaited: Point | None = None  # what the running task waits for
         self._failure: tuple[int, BaseException] | None = None
         self._tasks_with_views: deque[int] = deque()  # their tickets
         engine.require_open()
@@ -95,7 +98,10 @@ class Worker:
                 self.abandon()
 
     def abandon(self) -> None:
-        """For when nobody can add tasks. A finalizer may run in any thread, so it takes no lock."""
+        """Stops the worker when nobody can add tasks any more.
+
+        It takes no lock, because a finalizer calls it and may run in any thread.
+        """
         self._stopped = True
         self._tasks.put(None)
 
@@ -122,7 +128,8 @@ class Worker:
                 if self._failure is None or isinstance(task, Barrier):
                     task()
             except BaseException as error:
-                traceback.clear_frames(error.__traceback__)  # their views are pins
+                # views in those frames would keep their pins
+                traceback.clear_frames(error.__traceback__)
                 with self._engine.lock:
                     if self._failure is None:
                         self._failure = finished, error
@@ -138,7 +145,7 @@ class Worker:
 
 
 def raise_unseen_failure(engine: Engine | None = None) -> None:
-    """Of that device's streams, or of any."""
+    """Raises a failure not yet reported from that device's streams, or from any device's."""
     for worker in list(_unseen_failures):
         if engine in (None, worker._engine) and not worker._engine.forked:
             worker.raise_failure(worker.added)

@@ -1,6 +1,6 @@
-"""ipykernel, made to end with the Jupyter server though the launcher stands between them.
+"""Runs ipykernel, and ends it when the Jupyter server, which is the launcher's parent, ends.
 
-Installed kernels name this module, so it cannot move.
+Installed kernel specs name this module, so it cannot move.
 """
 
 import os

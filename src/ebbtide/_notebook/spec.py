@@ -27,7 +27,7 @@ def install_kernel(name: str, title: str, flags: Sequence[str], prefix: Path | N
 
     manager = KernelSpecManager()
     kernels = prefix / "share/jupyter/kernels" if prefix else Path(manager.user_kernel_dir)
-    # Quiet, since the launcher's stderr is the Jupyter server's terminal.
+    # The launcher is quiet, since its stderr is the Jupyter server's terminal.
     launcher = [sys.executable, "-P", "-m", "ebbtide", "run", "--quiet", *flags, "--"]
     # The debugger cannot stop in frozen modules.
     kernel = [sys.executable, "-Xfrozen_modules=off", "-m", _KERNEL_MODULE]

@@ -1,22 +1,23 @@
 """Finds the period in a program's allocations.
 
-Each allocation is a letter in two alphabets: its size, and its *shape*, which says what was freed
-just before it. Sizes alone may all be equal, or change with every batch. The period is the shift
-under which the longest ending agrees: the layers of a network repeat within a step, but never for
-as long as the step itself does.
+Each allocation is encoded as two letters: one for its size, and one for its *shape*, a hash of what
+was freed just before it. Sizes alone may all be equal, or change with every batch.
+
+The period is the shift under which the longest suffix of the history matches itself. The layers of
+a network repeat within a step, but never for as long as the step itself does.
 """
 
 from array import array
 
 _LETTERS = 55291  # a prime below the surrogates, so that letters can be searched as text
-_FEW_TICKS = 192  # among these, every period is tried
-_MOST_COMPARED = 2048
+_FEW_TICKS = 192  # in a history this short, every period is tried
+_MAX_COMPARED = 2048
 _BOTH_AGREE, _SHAPES_AGREE, _SHAPES_DIFFER = 2, 1, -2
-_LEAST_AGREEMENT = 3 * _BOTH_AGREE
-_HOPELESS = 48  # so far below the best agreement, the comparison ends
+_MIN_AGREEMENT = 3 * _BOTH_AGREE
+_GIVE_UP_MARGIN = 48  # a comparison ends once its score is this far below its best
 
 
-class Rhythm:
+class PeriodFinder:
     def __init__(self) -> None:
         self._shapes = array("H")
         self._both = array("H")
@@ -36,7 +37,10 @@ class Rhythm:
         del self._shapes[:ticks], self._sizes[:ticks], self._both[:ticks]
 
     def period(self, former: int) -> int:
-        """0 if there is none. The `former` one stays unless another is better."""
+        """Returns the period in ticks, or 0 if none is found.
+
+        The `former` period is kept unless another scores higher.
+        """
         if len(self._both) <= _FEW_TICKS:
             candidates = list(range(1, len(self._both)))
         else:
@@ -47,18 +51,21 @@ class Rhythm:
             if 0 < period < len(self._both)
         }
         best = max(agreements, key=agreements.__getitem__, default=0)
-        return best if agreements.get(best, 0) >= _LEAST_AGREEMENT else 0
+        return best if agreements.get(best, 0) >= _MIN_AGREEMENT else 0
 
     def _agreement(self, period: int) -> int:
-        """The score of the best ending, which may hold some disagreements."""
+        """Scores the suffix that best matches itself shifted by `period`.
+
+        The suffix may contain mismatches.
+        """
         both, shapes = self._both, self._shapes
         exact = _exact_ending(both, period)
         best = score = exact * _BOTH_AGREE
         last = len(both) - 1 - exact
-        for tick in range(last, max(period - 1, last - _MOST_COMPARED), -1):
+        for tick in range(last, max(period - 1, last - _MAX_COMPARED), -1):
             if shapes[tick] != shapes[tick - period]:
                 score += _SHAPES_DIFFER
-                if score < best - _HOPELESS:
+                if score < best - _GIVE_UP_MARGIN:
                     break
             else:
                 score += _BOTH_AGREE if both[tick] == both[tick - period] else _SHAPES_AGREE
@@ -67,6 +74,7 @@ class Rhythm:
 
 
 def _exact_ending(letters: "array[int]", period: int) -> int:
+    """Returns the length of the longest suffix that equals itself shifted by `period`."""
     end = len(letters)
     agrees, too_long = 0, end - period + 1
     while too_long - agrees > 1:
@@ -80,7 +88,10 @@ def _exact_ending(letters: "array[int]", period: int) -> int:
 
 
 def _latest_repeat(letters: "array[int]") -> int:
-    """How far back the longest ending that has occurred before last did so, or 0."""
+    """Finds the longest suffix that has occurred before.
+
+    Returns the distance to its latest earlier occurrence, or 0.
+    """
     backwards = letters[::-1].tobytes().decode("utf-16-le")
     period = agrees = 0
     too_long = len(backwards)

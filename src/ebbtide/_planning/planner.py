@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ebbtide._core import MAX_PLANNED_TICKS, MAX_PLANNED_USES, smallest_ticking
-from ebbtide._planning.period import Rhythm
+from ebbtide._planning.period import PeriodFinder
 from ebbtide._tracing.events import EVENT, Kind, kinds_of
 
 PLANNED_USE = struct.Struct("<QiI")
@@ -40,21 +40,21 @@ class Engine(Protocol):
 
 
 class Planner:
-    """For one process. It remembers about `most_uses` touches."""
+    """Makes the plans of one process. It remembers about `max_uses` page touches."""
 
-    def __init__(self, page_size: int, most_uses: int = MAX_PLANNED_USES) -> None:
+    def __init__(self, page_size: int, max_uses: int = MAX_PLANNED_USES) -> None:
         self._smallest_ticking = smallest_ticking(page_size)
-        self._most_uses = min(most_uses, MAX_PLANNED_USES)
+        self._max_uses = min(max_uses, MAX_PLANNED_USES)
         self._restart(0)
 
     def _restart(self, ticks: int) -> None:
         self._oldest_tick = ticks
-        # One entry for each tick.
+        # Each of these has one entry for each tick.
         self._starts = array("Q")
         self._sizes = array("Q")
         self._freed = bytearray()
         self._first_uses = array("Q")
-        self._rhythm = Rhythm()
+        self._period_finder = PeriodFinder()
 
         self._oldest_use = 0
         self._addresses = array("Q")
@@ -62,7 +62,7 @@ class Planner:
 
         self._live_starts: list[int] = []
         self._live: dict[int, tuple[int, int]] = {}  # start: tick, size
-        self._looked_at = self._planned_at = ticks
+        self._checked_at = self._planned_at = ticks
         self._period = 0
 
     @property
@@ -84,7 +84,7 @@ class Planner:
         self._forget_oldest()
 
     def skip(self, events: bytes) -> None:
-        """Only keeps time, and forgets the past."""
+        """Counts the ticks in `events` without reading their touches, and forgets the history."""
         kinds = kinds_of(events)
         count = kinds.rfind(Kind.TICKS)
         ticks = self._ticks if count < 0 else EVENT.unpack_from(events, count * EVENT.size)[1]
@@ -94,8 +94,10 @@ class Planner:
         self._restart(ticks)
 
     def advise(self, engine: Engine) -> None:
-        """Offers a new plan if there is news: another period, or a good part of one more."""
-        if self._ticks == self._looked_at:
+        """Offers a new plan if the period has changed, or a quarter of it has passed since the
+        last.
+        """
+        if self._ticks == self._checked_at:
             return
         period = self._find_period()
         is_fresh = period == self._period and 4 * (self._ticks - self._planned_at) < period
@@ -104,7 +106,7 @@ class Planner:
             if not engine.offer(plan.first_tick, plan.first_uses, plan.uses):
                 return
             self._period, self._planned_at = period, self._ticks
-        self._looked_at = self._ticks
+        self._checked_at = self._ticks
 
     def _touch(self, address: int) -> None:
         block = _NO_BLOCK
@@ -117,45 +119,45 @@ class Planner:
         self._blocks.append(block)
 
     def _allocate(self, start: int, size: int) -> None:
-        if start not in self._live:  # else its free was lost
+        if start not in self._live:  # if it is, the event of its free was lost
             bisect.insort(self._live_starts, start)
         self._live[start] = self._ticks, size
         self._starts.append(start)
         self._sizes.append(size)
         self._freed.append(False)
         self._first_uses.append(self._oldest_use + len(self._addresses))
-        self._rhythm.allocated(size)
+        self._period_finder.allocated(size)
 
     def _free(self, start: int) -> None:
         if start not in self._live:
             return
         tick, _ = self._live.pop(start)
         del self._live_starts[bisect.bisect_left(self._live_starts, start)]
-        self._rhythm.freed(self._ticks - tick)
+        self._period_finder.freed(self._ticks - tick)
         if tick >= self._oldest_tick:
             self._freed[tick - self._oldest_tick] = True
             self._addresses.append(_FREE)
             self._blocks.append(tick)
 
     def _forget_oldest(self) -> None:
-        if len(self._addresses) > self._most_uses:
-            uses = len(self._addresses) - self._most_uses * 3 // 4
+        if len(self._addresses) > self._max_uses:
+            uses = len(self._addresses) - self._max_uses * 3 // 4
             del self._addresses[:uses], self._blocks[:uses]
             self._oldest_use += uses
         if len(self._sizes) > MAX_PLANNED_TICKS:
             ticks = len(self._sizes) - MAX_PLANNED_TICKS * 3 // 4
             del self._starts[:ticks], self._sizes[:ticks], self._freed[:ticks]
             del self._first_uses[:ticks]
-            self._rhythm.forget_oldest(ticks)
+            self._period_finder.forget_oldest(ticks)
             self._oldest_tick += ticks
 
     def _find_period(self) -> int:
-        """0 if there is none that can be planned."""
-        period = self._rhythm.period(self._period)
+        """Returns 0 if there is no period, or if its first touches have been forgotten."""
+        period = self._period_finder.period(self._period)
         return period if period and self._first_uses[-1 - period] >= self._oldest_use else 0
 
     def _lay_out(self, period: int) -> Plan:
-        """The `period` ticks before the present one, which is not over yet."""
+        """Builds a plan from the `period` ticks before the current one, which is not over yet."""
         if period == 0:
             return Plan(0, b"", b"")
         first = len(self._sizes) - 1 - period
@@ -167,7 +169,8 @@ class Planner:
             if address == _FREE:
                 uses += PLANNED_USE.pack(0, max(index - first, -MAX_PLANNED_TICKS), True)
             elif index >= first or (index >= 0 and self._freed[index]):
-                # Rounded up, so that the engine gets the very offset back.
+                # The place is a 64-bit fraction of the block. Rounding up lets the engine recover
+                # the exact offset.
                 place = -(((self._starts[index] - address) << 64) // self._sizes[index])
                 uses += PLANNED_USE.pack(place, index - first, False)
             else:

@@ -1,4 +1,4 @@
-"""What a traced job would move to and from disk at any budget: under our engine, and at best."""
+"""Predicts a traced job's disk traffic at any budget, under our engine and under Belady's rule."""
 
 import bisect
 import functools
@@ -13,9 +13,9 @@ from ebbtide._system.geometry import headroom_for
 from ebbtide._tracing.events import EVENT, Kind, kinds_of, unpack
 from ebbtide._tracing.trace_file import Batch, Trace, TraceError
 
-_MOST_PAGES = 1 << 22
-_MOST_PAGES_PER_EVENT = 4096  # on average
-# About as many events as pass between two of the launcher's looks at a journal.
+_MAX_PAGES = 1 << 22
+_MAX_PAGES_PER_EVENT = 4096  # on average
+# A chunk has about as many events as the launcher reads from a journal at once.
 _CHUNK_BYTES = 64 * EVENT.size
 _WHOLE_RUN = range(1 << 56)
 
@@ -51,9 +51,9 @@ class _Process:
                 covered += size // page_size
         if (
             (self.start | self.size) % page_size
-            or self.size > _MOST_PAGES * page_size
+            or self.size > _MAX_PAGES * page_size
             or self.start > 1024 * TIB
-            or covered > _MOST_PAGES + _MOST_PAGES_PER_EVENT * len(events) // EVENT.size
+            or covered > _MAX_PAGES + _MAX_PAGES_PER_EVENT * len(events) // EVENT.size
         ):
             raise TraceError("the trace holds addresses or sizes that no job could have")
 
@@ -76,7 +76,7 @@ class _Process:
             planner.read(engine.drain())
             if engine.wants_plan and offset >= next_advice:
                 planner.advise(engine)
-                # The launcher too looks less often as its history grows.
+                # The launcher also plans less often as its history grows.
                 next_advice = offset + min(offset // 256, 64 * _CHUNK_BYTES)
         return traffic
 
@@ -90,8 +90,8 @@ class _Process:
 class Simulator:
     """Holds the trace's events in memory. Times are microseconds, as the trace has them.
 
-    Each process is simulated alone, with the share of the budget that its peak would get it.
-    Pages stay whole, and what a child inherits from a fork is left out.
+    Each process is simulated alone, with the share of the budget that its peak would get. Pages are
+    never split into subpages, and what a child inherits from a fork is left out.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -122,9 +122,9 @@ class Simulator:
 
     def _shares(self, budget: int) -> Iterator[tuple[_Process, Callable[[int], int]]]:
         for process in self._processes:
-            yield process, functools.partial(self._frames, budget, self._rivals_of(process))
+            yield process, functools.partial(self._frames, budget, self._others_than(process))
 
-    def _rivals_of(self, process: _Process) -> list[tuple[range, int]]:
+    def _others_than(self, process: _Process) -> list[tuple[range, int]]:
         """When each other process ran, and the most that it held."""
         return [
             (_lifetime(other.events), other.peak_live_bytes)
@@ -132,14 +132,14 @@ class Simulator:
             if other is not process
         ]
 
-    def _frames(self, budget: int, rivals: list[tuple[range, int]], now: int) -> int:
+    def _frames(self, budget: int, others: list[tuple[range, int]], now: int) -> int:
         pool = budget - headroom_for(budget)
         if self._unpageable:
             pool -= self._unpageable[max(bisect.bisect(self._sample_times, now) - 1, 0)]
-        demands = sorted(demand for lifetime, demand in rivals if now in lifetime)
+        demands = sorted(demand for lifetime, demand in others if now in lifetime)
         for served, demand in enumerate(demands):
             pool -= min(demand, pool // (len(demands) - served + 1))
-        return min(max(pool // self._page_size, _core.FLOOR_FRAMES), _MOST_PAGES)
+        return min(max(pool // self._page_size, _core.FLOOR_FRAMES), _MAX_PAGES)
 
 
 def _lifetime(events: bytes) -> range:

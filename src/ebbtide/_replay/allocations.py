@@ -9,8 +9,8 @@ from ebbtide._base.sizes import GIB, TIB
 from ebbtide._core import HUGE_PAGE
 
 LARGEST_FILE = GIB
-MOST_BLOCKS = 4_000_000
-# With MOST_BLOCKS, this keeps every total within 63 bits.
+MAX_BLOCKS = 4_000_000
+# With MAX_BLOCKS, this keeps every total within 63 bits.
 LARGEST_BLOCK = TIB
 
 Column = NDArray[np.int64]
@@ -28,12 +28,12 @@ class Allocations:
     steps: Column
     # The most that the recording allocator took from its device, if the file tells.
     recorded_peak: int | None = None
-    # Of each block, if there are several: a process has a pool of its own.
+    # The process of each block, if there are several. Each process has a pool of its own.
     processes: Column | None = None
     page_size: int = HUGE_PAGE
 
     def blocks(self) -> Column:
-        """Of each step."""
+        """The block that each step allocates or frees."""
         return np.where(self.steps >= 0, self.steps, ~self.steps)
 
     def changes(self) -> Column:
@@ -41,11 +41,11 @@ class Allocations:
         return np.where(self.steps >= 0, 1, -1) * self.sizes[self.blocks()]
 
     def live_bytes(self) -> Column:
-        """After each step."""
+        """The live bytes after each step."""
         return np.cumsum(self.changes())
 
     def steps_by_process(self) -> list[Column]:
-        """For each process, the places of its steps."""
+        """For each process, the indexes of its steps."""
         if self.processes is None:
             return [np.arange(len(self.steps))]
         owners = self.processes[self.blocks()]
@@ -54,7 +54,10 @@ class Allocations:
 
 
 def steps_of(starts: Column, ends: Column) -> Column:
-    """For blocks that live over `[start, end)`. At any one time, frees come first."""
+    """Orders the steps of blocks that live over `[start, end)`.
+
+    At equal times, frees come first.
+    """
     blocks = np.flatnonzero(starts < ends)
     times = np.concatenate([ends[blocks], starts[blocks]])
     return np.concatenate([~blocks, blocks])[np.argsort(times, kind="stable")]

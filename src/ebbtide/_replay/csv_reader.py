@@ -8,33 +8,26 @@ import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 
 from ebbtide._replay.allocations import (
     LARGEST_BLOCK,
-    MOST_BLOCKS,
+    MAX_BLOCKS,
     Allocations,
     BadInputError,
     require_at_most,
     steps_of,
 )
+from ebbtide._replay.csv_numbers import parse_whole_number
 
-MOST_LINES = MOST_BLOCKS  # lines can be counted before any is parsed
+MAX_LINES = MAX_BLOCKS  # lines can be counted before any is parsed
 LONGEST_LINE = 1 << 16
 _HEADER_WITHIN_LINES = 100
 _DELIMITERS = ",;\t|"
 _LATEST_TIME = (1 << 63) - 1
 _LIMITS = {"lower": _LATEST_TIME, "upper": _LATEST_TIME, "size": LARGEST_BLOCK}
 
-_WHOLE = re.compile(r"\+?(?P<digits>\d{1,30})(?:[.,]0{1,2}|[.,]0{4,})?", re.ASCII)
-_GROUPED = re.compile(
-    r"\+?(?P<digits>[1-9]\d{0,2}(?P<mark>[,.'_ \xa0\u202f\u2019])\d{3}(?:(?P=mark)\d{3}){0,8})"
-    r"(?P<fraction>(?!(?P=mark))[.,]0+)?",
-    re.ASCII,
-)
-_SCIENTIFIC = re.compile(r"(\d)(?:[.,](\d{1,20}))?e\+?(\d\d?)", re.ASCII | re.IGNORECASE)
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
@@ -47,7 +40,7 @@ class _Header:
 def read_csv(data: bytes) -> Allocations:
     """A block lives over `[lower, upper)`. Other columns are ignored."""
     text = data.decode(json.detect_encoding(data), errors="backslashreplace")
-    require_at_most(max(text.count("\n"), text.count("\r")), MOST_LINES, "lines")
+    require_at_most(max(text.count("\n"), text.count("\r")), MAX_LINES, "lines")
     lines = _lines(text)
     header_line, header = _find_header(lines)
     delimiter = header.delimiter
@@ -108,7 +101,10 @@ def _find_header(lines: Iterator[str]) -> tuple[int, _Header]:
 def _rows(
     lines: Iterator[str], header: _Header, header_line: int
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each with its first line. Empty rows, comments and repeated headers are left out."""
+    """Yields each row with the number of its first line.
+
+    Empty rows, comments and repeated headers are left out.
+    """
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
     while True:
         line = header_line + reader.line_num + 1
@@ -140,36 +136,12 @@ def _number(row: dict[str, str], name: str, delimiter: str) -> int:
     if not (text := row.get(name, "")):
         raise ValueError(f"{name} is missing; fill it in, or remove the row")
     try:
-        value = _whole_number(text, delimiter)
+        value = parse_whole_number(text, delimiter)
     except ValueError as error:
         raise ValueError(f"{name} is {text[:40]!r}, {error}; write it in plain digits") from None
     if value > _LIMITS[name]:
         raise ValueError(f"{name} is {value:,}, and the limit is {_LIMITS[name]:,}")
     return value
-
-
-def _whole_number(text: str, delimiter: str) -> int:
-    if match := _WHOLE.fullmatch(text):
-        return int(match["digits"])
-    if match := _GROUPED.fullmatch(text):
-        if _could_be_fraction(match, delimiter):
-            raise ValueError("which could be thousands or a fraction")
-        return int(match["digits"].replace(match["mark"], ""))
-    if match := _SCIENTIFIC.fullmatch(text):
-        first, decimals, exponent = match.groups("")
-        value = Fraction(f"{first}.{decimals}e{exponent}")
-        # R writes a round number as 4.2e+06; a spreadsheet writes 4,194,304 as 4.19E+06.
-        if 1 < len(decimals) < int(exponent):
-            raise ValueError("which may have been rounded")
-        if value.denominator == 1:
-            return int(value)
-    raise ValueError("which is not a whole number from 0 up")
-
-
-def _could_be_fraction(grouped: re.Match[str], delimiter: str) -> bool:
-    mark = grouped["mark"]
-    decimal_marks = "." if delimiter == "," else ".,"
-    return mark in decimal_marks and grouped["digits"].count(mark) == 1 and not grouped["fraction"]
 
 
 def _require_apart(name: str, lower: int, upper: int, earlier: tuple[int, int, int] | None) -> None:

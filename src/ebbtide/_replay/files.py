@@ -26,7 +26,7 @@ _PACKED = {
 
 
 def read_allocations(path: Path, device: int | None = None) -> Allocations:
-    with blaming(path), path.open("rb") as file:
+    with reporting_read_errors(path), path.open("rb") as file:
         if not file.peek().startswith(MAGIC):
             return parse_allocations(_read_within_limit(file), device)
     if device is not None:
@@ -35,7 +35,7 @@ def read_allocations(path: Path, device: int | None = None) -> Allocations:
 
 
 def open_recording(path: Path) -> Recording:
-    with blaming(path):
+    with reporting_read_errors(path):
         if not stat.S_ISREG(path.stat().st_mode):
             raise BadInputError("a trace must be a regular file, as it is read more than once")
         recording = read_recording(Trace(path))
@@ -45,7 +45,7 @@ def open_recording(path: Path) -> Recording:
 
 
 @contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def reporting_read_errors(path: Path) -> Iterator[None]:
     """Turns each way that reading `path` can fail into a message for the user."""
     try:
         yield
@@ -73,14 +73,14 @@ def parse_allocations(data: bytes, device: int | None = None) -> Allocations:
 
 
 def _read_within_limit(file: BinaryIO) -> bytes:
-    """A pipe does not tell its size beforehand."""
-    pieces: list[bytes] = []
+    """Reads in chunks, since a pipe does not tell its size beforehand."""
+    chunks: list[bytes] = []
     size, read = os.fstat(file.fileno()).st_size, 0
     while max(size, read) <= LARGEST_FILE:
-        if not (piece := file.read(max(size - read, MIB))):
-            return b"".join(pieces)
-        pieces.append(piece)
-        read += len(piece)
+        if not (chunk := file.read(max(size - read, MIB))):
+            return b"".join(chunks)
+        chunks.append(chunk)
+        read += len(chunk)
     raise BadInputError(
         f"it is larger than the limit of {format_size(LARGEST_FILE)}; record a shorter stretch"
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 from ebbtide._replay.allocations import BadInputError, require_at_most
 
-MOST_CONTAINERS = 16_000_000
+MAX_CONTAINERS = 16_000_000
 # Pickle writes the items of a container 1,000 at a time.
 _DEEPEST_STACK = 100_000
 _STEPS_BETWEEN_CHECKS = 1 << 14
@@ -41,19 +41,19 @@ _NAMES_A_CLASS = {pickle.GLOBAL, pickle.STACK_GLOBAL, pickle.INST, pickle.OBJ, p
 
 
 def load_plain(data: bytes) -> object:
-    """Dicts, lists, tuples, text, numbers, booleans and None, in protocols 2 to 5."""
-    machine = _Machine(data)
+    """Loads dicts, lists, tuples, text, numbers, booleans and None, in protocols 2 to 5."""
+    unpickler = _Unpickler(data)
     try:
-        return machine.run()
+        return unpickler.run()
     except (IndexError, TypeError, ValueError, struct.error):
-        if machine.at + _U32.size * 2 >= len(data):
+        if unpickler.at + _U32.size * 2 >= len(data):
             raise BadInputError("the pickle is cut short; copy or dump it again") from None
         raise BadInputError(
-            f"the pickle is damaged near byte {machine.at:,}; copy or dump it again"
+            f"the pickle is damaged near byte {unpickler.at:,}; copy or dump it again"
         ) from None
 
 
-class _Machine:
+class _Unpickler:
     def __init__(self, data: bytes) -> None:
         self.at = 0
         self._data = data
@@ -65,12 +65,15 @@ class _Machine:
     def run(self) -> object:
         while not self._run_some():
             require_at_most(len(self._stack) + len(self._marks), _DEEPEST_STACK, "open items")
-            require_at_most(max(self._containers, len(self._memo)), MOST_CONTAINERS, "objects")
+            require_at_most(max(self._containers, len(self._memo)), MAX_CONTAINERS, "objects")
         (result,) = self._stack
         return result
 
     def _run_some(self) -> bool:
-        """Whether the end has come. The commonest instructions are served in line, for speed."""
+        """Runs a batch of instructions, and returns whether the pickle has ended.
+
+        The commonest instructions are handled inline, for speed.
+        """
         data, at, memo, push = self._data, self.at, self._memo, self._stack.append
         read_u32 = _U32.unpack_from
         try:
@@ -95,14 +98,14 @@ class _Machine:
                 else:
                     self.at = at
                     try:
-                        self._obey(instruction)
+                        self._execute(instruction)
                     finally:
                         at = self.at
             return False
         finally:
             self.at = at
 
-    def _obey(self, code: bytes) -> None:
+    def _execute(self, code: bytes) -> None:
         stack = self._stack
         if code == pickle.LONG1:
             digits = self._take(self._number(_U8))

@@ -8,20 +8,20 @@ import numpy as np
 
 from ebbtide._replay.allocations import (
     LARGEST_BLOCK,
-    MOST_BLOCKS,
+    MAX_BLOCKS,
     Allocations,
     BadInputError,
     require_at_most,
 )
 from ebbtide._replay.plain_pickle import load_plain
 
-MOST_EVENTS = 3 * MOST_BLOCKS
+MAX_EVENTS = 3 * MAX_BLOCKS
 _HIGHEST_ADDRESS = (1 << 64) - 1
-_RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+_RESERVED_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
 
 def read_snapshot(data: bytes, device: int | None = None) -> Allocations:
-    """Of one device: by default, that with the most events."""
+    """Reads one device's allocations. The default is the device with the most events."""
     snapshot = load_plain(data)
     if isinstance(snapshot, list):  # as torch.cuda.memory_snapshot returns it
         snapshot = {"segments": snapshot}
@@ -51,36 +51,36 @@ class _Entry:
     kind: str
     index: int | None = None
 
-    def number(self, key: str, most: int, default: int | None = None) -> int:
+    def number(self, key: str, limit: int, default: int | None = None) -> int:
         value = self.fields.get(key, default)
-        if type(value) is not int or not 0 <= value <= most:
-            raise self.fault(f"{key} must be a whole number from 0 to {most:,}")
+        if type(value) is not int or not 0 <= value <= limit:
+            raise self.error(f"{key} must be a whole number from 0 to {limit:,}")
         return value
 
     def text(self, key: str) -> str:
         if not isinstance(value := self.fields.get(key), str):
-            raise self.fault(f"{key} must be text")
+            raise self.error(f"{key} must be text")
         return value
 
     def items(self, key: str) -> list[Any]:
         if not isinstance(value := self.fields.get(key, []), list):
-            raise self.fault(f"{key} must be a list")
+            raise self.error(f"{key} must be a list")
         return value
 
     def device(self) -> int:
-        return self.number("device", MOST_BLOCKS, default=0)
+        return self.number("device", MAX_BLOCKS, default=0)
 
-    def fault(self, cause: str) -> BadInputError:
+    def error(self, cause: str) -> BadInputError:
         place = self.kind if self.index is None else f"{self.kind} {self.index:,}"
         return BadInputError(f"{place}: {cause}; dump the snapshot again")
 
 
 def _entries(items: list[Any], kind: str) -> Iterator[_Entry]:
-    require_at_most(len(items), MOST_EVENTS, f"{kind}s")
+    require_at_most(len(items), MAX_EVENTS, f"{kind}s")
     for index, item in enumerate(items):
         entry = _Entry(item, kind, index)
         if not isinstance(item, dict):
-            raise entry.fault("it must be a dict")
+            raise entry.error("it must be a dict")
         yield entry
 
 
@@ -88,7 +88,7 @@ def _choose_device(traces: list[Any], segments: list[_Entry], wanted: int | None
     weights = {segment.device(): 0 for segment in segments}
     for device, trace in enumerate(traces):
         if not isinstance(trace, list):
-            raise _Entry({}, "device", device).fault("its events must be a list")
+            raise _Entry({}, "device", device).error("its events must be a list")
         if trace:
             weights[device] = len(trace)
     if not weights:
@@ -117,8 +117,8 @@ class _History:
 
     def follow(self, event: _Entry) -> None:
         action = event.text("action")
-        if action in _RESERVING:
-            self.reserved += _RESERVING[action] * event.number("size", _HIGHEST_ADDRESS)
+        if action in _RESERVED_SIGNS:
+            self.reserved += _RESERVED_SIGNS[action] * event.number("size", _HIGHEST_ADDRESS)
             self.peak_reserved = max(self.peak_reserved, self.reserved)
         elif action == "alloc":
             address = event.number("addr", _HIGHEST_ADDRESS)
@@ -127,15 +127,16 @@ class _History:
             self.live[address] = self._new_block(event.number("size", LARGEST_BLOCK))
             self.steps.append(self.live[address])
         elif action in ("free_completed", "free"):
-            # Not free_requested: until then another stream may still be using the block.
+            # free_requested is ignored, since another stream may use the block until the free
+            # completes.
             address = event.number("addr", _HIGHEST_ADDRESS)
             if address not in self.live:
                 self._add_early(address, event.number("size", LARGEST_BLOCK))
             self.steps.append(~self.live.pop(address))
 
     def end_with(self, segments: list[_Entry]) -> None:
-        """`segments` are the state at the dump."""
-        require_at_most(sum(len(each.items("blocks")) for each in segments), MOST_BLOCKS, "blocks")
+        """Adds the blocks that were live all along. `segments` are the state at the dump."""
+        require_at_most(sum(len(each.items("blocks")) for each in segments), MAX_BLOCKS, "blocks")
         for segment in segments:
             address = segment.number("address", _HIGHEST_ADDRESS)
             for block in _entries(segment.items("blocks"), f"segment {segment.index:,}, block"):
@@ -157,7 +158,7 @@ class _History:
 
     def _new_block(self, size: int) -> int:
         self.sizes.append(size)
-        require_at_most(len(self.sizes), MOST_BLOCKS, "blocks")
+        require_at_most(len(self.sizes), MAX_BLOCKS, "blocks")
         return len(self.sizes) - 1
 
     def _add_early(self, address: int, size: int) -> None:

@@ -13,12 +13,12 @@ from ebbtide._replay.sites import Site, parse_site
 from ebbtide._tracing.events import EVENT, Kind, unpack
 from ebbtide._tracing.trace_file import Batch, Trace
 
-MOST_EVENTS = 50_000_000
-MOST_SAMPLES = 10_000_000
+MAX_EVENTS = 50_000_000
+MAX_SAMPLES = 10_000_000
 _HIGHEST_ADDRESS = 1024 * TIB
-_MOST_BYTES_EVER = 1 << 59
+_MAX_BYTES_EVER = 1 << 59
 _LONGEST_SITE = 1 << 11
-_SITE_PIECE = struct.Struct("<QQ")
+_SITE_CHUNK = struct.Struct("<QQ")
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,15 @@ def read_recording(trace: Trace) -> Recording:
 
 
 def _check_length(trace: Trace) -> None:
-    """A small file can unpack to a great deal."""
+    """Refuses too many events or samples, since a small file can decompress to a great deal."""
     events = samples = 0
     for record in trace.records():
         if isinstance(record, Batch):
             events += len(record.events) // EVENT.size
         else:
             samples += 1
-        require_at_most(events, MOST_EVENTS, "events")
-        require_at_most(samples, MOST_SAMPLES, "samples")
+        require_at_most(events, MAX_EVENTS, "events")
+        require_at_most(samples, MAX_SAMPLES, "samples")
 
 
 class _Blocks:
@@ -71,7 +71,7 @@ class _Blocks:
 
     def allocate(self, process: int, address: int, size: int, site: int, now: int) -> int:
         self._bytes_ever += size
-        if address + size > _HIGHEST_ADDRESS or self._bytes_ever > _MOST_BYTES_EVER:
+        if address + size > _HIGHEST_ADDRESS or self._bytes_ever > _MAX_BYTES_EVER:
             raise BadInputError("it holds addresses or sizes that no job could have")
         block = len(self._sizes)
         self._sizes.append(size)
@@ -121,7 +121,7 @@ class _Process:
             elif kind == Kind.RESIZE and address in self._live:
                 self._allocate(address, size, self._blocks.site_of(self._live[address]))
             elif kind == Kind.SITE:
-                self._spell(site, _SITE_PIECE.pack(address, size))
+                self._add_site_text(site, _SITE_CHUNK.pack(address, size))
             elif kind == Kind.END:
                 for start in list(self._live):
                     self._free(start)
@@ -131,11 +131,11 @@ class _Process:
         self._live[address] = self._blocks.allocate(self._number, address, size, site, self._now)
 
     def _free(self, address: int) -> None:
-        """A block that came with a fork is unknown here: it stays on its parent's account."""
+        """Ignores a block that was inherited in a fork, which stays counted for the parent."""
         if (block := self._live.pop(address, None)) is not None:
             self._blocks.free(block, self._now)
 
-    def _spell(self, site: int, piece: bytes) -> None:
-        self._texts[site] += piece
-        if 0 in piece or len(self._texts[site]) >= _LONGEST_SITE:
+    def _add_site_text(self, site: int, chunk: bytes) -> None:
+        self._texts[site] += chunk
+        if 0 in chunk or len(self._texts[site]) >= _LONGEST_SITE:
             self._sites[site] = self._blocks.number_site(parse_site(self._texts.pop(site)))

@@ -11,10 +11,10 @@ from ebbtide._base.console import UsageError
 from ebbtide._base.sizes import MIB, format_size
 from ebbtide._launcher.budget import SMALLEST_BUDGET
 from ebbtide._planning.simulator import Simulator, Traffic
-from ebbtide._replay.files import blaming, open_recording
+from ebbtide._replay.files import open_recording, reporting_read_errors
 from ebbtide._replay.placement import place
 from ebbtide._replay.trace_reader import Recording
-from ebbtide._report.curve import Curve, Pace, draw_curve
+from ebbtide._report.curve import Curve, TimeModel, draw_curve
 from ebbtide._report.holders import Holder, Holdings
 from ebbtide._report.timeline import Timeline, number_in
 from ebbtide._system.disk_speed import DiskSpeed, measure_disk
@@ -70,24 +70,24 @@ def analyse(path: Path, budgets: Sequence[int], disk_speed: int | None) -> Analy
     _require_at_least("--budget", min(budgets, default=None), SMALLEST_BUDGET)
     _require_at_least("--disk-speed", disk_speed, _SLOWEST_DISK)
     recording = open_recording(path)
-    with blaming(path):
+    with reporting_read_errors(path):
         timeline, holdings = Timeline.of(recording.trace), Holdings(recording)
         run = _measured(recording, timeline, holdings)
         moved = Traffic(run.spill_read_bytes, run.spill_written_bytes)
         times = run.elapsed_seconds, run.stall_seconds
         if disk_speed is None:
-            pace = Pace.on_same_disk(_disk_of(recording), moved, *times)
+            model = TimeModel.on_same_disk(_disk_of(recording), moved, *times)
         else:
-            pace = Pace.on_another_disk(DiskSpeed(disk_speed, disk_speed), moved, *times)
+            model = TimeModel.on_another_disk(DiskSpeed(disk_speed, disk_speed), moved, *times)
         simulator = Simulator(recording.trace)
         curve = draw_curve(
-            lambda budget: pace.point(budget, simulator.ours(budget)),
+            lambda budget: model.point(budget, simulator.ours(budget)),
             unpageable=run.peak_unpageable_bytes,
             peak_physical=int(place(recording.allocations).physical_bytes.max(initial=0)),
             page_size=recording.allocations.page_size,
             also=[*budgets, run.budget_bytes] if run.spill_written_bytes else budgets,
         )
-        return Analysis(run, holdings.at_peak(), pace.disk, curve, recording, timeline, holdings)
+        return Analysis(run, holdings.at_peak(), model.disk, curve, recording, timeline, holdings)
 
 
 def _require_at_least(option: str, size: int | None, least: int) -> None:
@@ -101,7 +101,7 @@ def _measured(recording: Recording, timeline: Timeline, holdings: Holdings) -> R
     header, ending = recording.trace.header, recording.trace.ending or {}
 
     def highest(name: str, at_end: str | None = None) -> int:
-        """The launcher's last word comes first: a single sample can overshoot."""
+        """Prefers the launcher's final figure, since a single sample can overshoot."""
         return int(number_in(ending, at_end or name)) or timeline.highest(name)
 
     command = header.get("command")

@@ -16,10 +16,10 @@ from ebbtide._system.geometry import headroom_for
 TOLERABLE_SLOWDOWN = 1.1
 _GRID_POINTS = 9
 _REFINEMENTS = 3
-_FEWEST_PAGES = 16
-# Below this much disk time, a run's stalls are mostly other things.
-_TELLING_SECONDS = 0.1
-_LEAST_WORKING_SHARE = 0.1
+_MIN_PAGES = 16
+# With less disk time than this, a run's stalls mostly have other causes.
+_MIN_DISK_SECONDS = 0.1
+_MIN_WORKING_SHARE = 0.1
 _SHORTEST_RUN = 1e-3
 
 
@@ -33,8 +33,8 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Pace:
-    """Turns traffic into time."""
+class TimeModel:
+    """Predicts a job's run time from its disk traffic."""
 
     disk: DiskSpeed
     working_seconds: float  # what the job takes when it never waits for the disk
@@ -42,14 +42,14 @@ class Pace:
 
     @classmethod
     def on_same_disk(cls, disk: DiskSpeed, moved: Traffic, seconds: float, stalled: float) -> Self:
-        """From a run that took `seconds`, and whose threads stalled for `stalled` of them."""
+        """Fits the model to a run of `seconds`, whose threads stalled for `stalled` of them."""
         if (faster := _disk_seconds(disk, moved) / max(seconds, _SHORTEST_RUN)) > 1:
             # The run got more out of the disk than the measurement did.
             read, write = disk.read_bytes_per_second, disk.write_bytes_per_second
             disk = DiskSpeed(round(read * faster), round(write * faster))
         on_disk = _disk_seconds(disk, moved)
         working = _working_seconds(seconds, min(stalled, on_disk))
-        share = max(seconds - working, 0) / on_disk if on_disk > _TELLING_SECONDS else 1
+        share = max(seconds - working, 0) / on_disk if on_disk > _MIN_DISK_SECONDS else 1
         return cls(disk, working, share)
 
     @classmethod
@@ -66,8 +66,8 @@ class Pace:
 
 
 def _working_seconds(seconds: float, waited: float) -> float:
-    """Stalls add up over threads, so they can exceed the run."""
-    return max(seconds - waited, _LEAST_WORKING_SHARE * seconds, _SHORTEST_RUN)
+    """Keeps a floor, since stalls add up over threads and so can exceed the run."""
+    return max(seconds - waited, _MIN_WORKING_SHARE * seconds, _SHORTEST_RUN)
 
 
 def _disk_seconds(disk: DiskSpeed, traffic: Traffic) -> float:
@@ -91,9 +91,9 @@ def draw_curve(
     also: Iterable[int],
 ) -> Curve:
     """Takes a fixed number of predictions, whatever the length of the trace."""
-    least_pages = _FEWEST_PAGES * page_size
-    smallest = _budget_that_holds(unpageable + least_pages)
-    ample = _budget_that_holds(unpageable + least_pages + peak_physical)
+    min_page_bytes = _MIN_PAGES * page_size
+    smallest = _budget_that_holds(unpageable + min_page_bytes)
+    ample = _budget_that_holds(unpageable + min_page_bytes + peak_physical)
     points: dict[int, Point] = {}
 
     def add(budget: int) -> Point:
@@ -116,7 +116,7 @@ def draw_curve(
 
 
 def _least_tolerable(points: Iterable[Point], smallest: int) -> Point:
-    """No larger budget may do worse than tolerably either."""
+    """Returns the smallest budget from which every larger one is tolerable too."""
     usable = (point for point in points if point.budget_bytes >= smallest)
     falling = sorted(usable, key=lambda point: -point.budget_bytes)
     tolerable = itertools.takewhile(lambda point: point.slowdown <= TOLERABLE_SLOWDOWN, falling)
@@ -131,6 +131,6 @@ def _budget_that_holds(size: int) -> int:
 
 
 def _rounded_up(budget: int) -> int:
-    """To a figure that people would type, at most a sixteenth more."""
+    """Rounds up to a figure that people would type, adding at most a sixteenth."""
     step = max(1 << (budget.bit_length() - 5), 8 * MIB)
     return -(-budget // step) * step

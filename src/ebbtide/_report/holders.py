@@ -8,7 +8,7 @@ from ebbtide._replay.allocations import Column
 from ebbtide._replay.sites import Frame
 from ebbtide._replay.trace_reader import Recording
 
-MOST_HOLDERS = 25
+MAX_HOLDERS = 25
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Holdings:
         self.peak_step = int(self.live_bytes.argmax()) if len(self.live_bytes) else None
 
     def at_peak(self) -> list[Holder]:
-        """The largest first."""
+        """Returns the lines that hold memory at the peak, the largest first."""
         if self.peak_step is None:
             return []
         so_far = slice(self.peak_step + 1)
@@ -47,9 +47,9 @@ class Holdings:
             )
             size, blocks = held.size_bytes + sizes[number], held.blocks + counts[number]
             by_frame[frame] = replace(held, size_bytes=int(size), blocks=int(blocks))
-        return sorted(by_frame.values(), key=lambda holder: -holder.size_bytes)[:MOST_HOLDERS]
+        return sorted(by_frame.values(), key=lambda holder: -holder.size_bytes)[:MAX_HOLDERS]
 
     def held_by(self, holder: Holder) -> Column:
-        """After each step."""
+        """Returns the bytes that the line holds after each step."""
         is_its = np.array([(*site, None)[0] == holder.frame for site in self._recording.sites])
         return np.cumsum(self._changes * is_its[self._site_of_step])

@@ -11,7 +11,7 @@ from ebbtide._tracing.trace_file import Sample, Trace
 
 Series = NDArray[np.float64]
 
-MOST_POINTS = 1000
+MAX_POINTS = 1000
 _LARGEST = 2.0**62
 _FIELDS = (
     "microseconds",
@@ -27,16 +27,16 @@ _FIELDS = (
 
 
 def number_in(fields: Mapping[str, object], name: str) -> float:
-    """0 in place of anything that no job could have recorded."""
+    """Returns the field's value, or 0 in place of anything that no job could have recorded."""
     value = fields.get(name)
     return float(value) if isinstance(value, int | float) and 0 <= value < _LARGEST else 0
 
 
 def highest_of_each_stretch(seconds: Series, values: Series) -> NDArray[np.intp]:
-    """The places of at most MOST_POINTS points that keep the shape of a series, and its peak."""
-    if len(seconds) <= MOST_POINTS:
+    """Returns the indexes of at most MAX_POINTS points that keep a series' shape and peak."""
+    if len(seconds) <= MAX_POINTS:
         return np.arange(len(seconds))
-    edges = np.linspace(seconds[0], seconds[-1], MOST_POINTS, endpoint=False)
+    edges = np.linspace(seconds[0], seconds[-1], MAX_POINTS, endpoint=False)
     starts = np.unique(np.searchsorted(seconds, edges))
     stretches = zip(starts, np.split(values, starts[1:]), strict=True)
     return np.array([start + stretch.argmax() for start, stretch in stretches])

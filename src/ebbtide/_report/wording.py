@@ -21,7 +21,7 @@ def command(run: Run) -> str:
 
 
 def facts(run: Run) -> list[tuple[str, str, str]]:
-    """Each has a name, a figure and a remark."""
+    """Returns rows of a name, a figure and a remark."""
     verdict = "within" if run.peak_job_bytes <= run.budget_bytes else "OVER"
     budget, read = format_size(run.budget_bytes), format_size(run.spill_read_bytes)
     return [
@@ -91,7 +91,7 @@ def share(analysis: Analysis, holder: Holder) -> str:
 
 
 def through(holder: Holder) -> list[str]:
-    """One line, or none."""
+    """Names the library line that allocated for the holder, in a list of one line or none."""
     if holder.through is None:
         return []
     part = "all" if holder.through_bytes == holder.size_bytes else format_size(holder.through_bytes)

@@ -8,9 +8,9 @@ import time
 from ebbtide import _core
 from ebbtide._base.sizes import KIB, MIB
 
-# Large enough to hold a huge page, wherever it lies.
+# The sample must contain an aligned huge page, wherever it is mapped.
 _SAMPLE_BYTES = 4 * MIB
-_MOST_READS = 200
+_MAX_READS = 200
 
 
 def probe_capabilities() -> _core.Capabilities:
@@ -19,7 +19,7 @@ def probe_capabilities() -> _core.Capabilities:
 
 
 def _measure_fill_rate() -> int:
-    """Bytes a microsecond, if every processor touches new memory at once."""
+    """Returns the bytes per microsecond that all processors together can first touch."""
     # The first round may wait for a hypervisor, or for the kernel to find a huge page.
     nanoseconds = min(_time_to_fill() for _ in range(2))
     return max(1000 * _SAMPLE_BYTES * len(os.sched_getaffinity(0)) // max(nanoseconds, 1), 1)
@@ -44,7 +44,7 @@ def _timers_spare_system_calls() -> bool:
     try:
         with open("/dev/zero", "rb", buffering=0) as zeros:
             signal.setitimer(signal.ITIMER_PROF, 1e-4)
-            for _ in range(_MOST_READS):
+            for _ in range(_MAX_READS):
                 if os.readv(zeros.fileno(), buffers) != len(buffers) * len(buffers[0]):
                     return False
                 if fired:

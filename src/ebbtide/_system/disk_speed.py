@@ -1,4 +1,4 @@
-"""Times a directory's disk as the pager uses it: whole pages, past the page cache."""
+"""Times a directory's disk as the pager uses it: in whole pages, bypassing the page cache."""
 
 import fcntl
 import mmap
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ebbtide._core import HUGE_PAGE
 
-_MOST_PAGES = 128
+_MAX_PAGES = 128
 _LONGEST_SECONDS = 1
 
 
@@ -25,7 +25,7 @@ class DiskSpeed:
 def measure_disk(directory: Path) -> DiskSpeed:
     """Takes a second or two and leaves nothing behind. Raises OSError if it cannot write there."""
     disk = os.statvfs(directory)
-    room = disk.f_bavail * disk.f_frsize // HUGE_PAGE // 4 if disk.f_blocks else _MOST_PAGES
+    room = disk.f_bavail * disk.f_frsize // HUGE_PAGE // 4 if disk.f_blocks else _MAX_PAGES
     with (
         tempfile.TemporaryFile(dir=directory, buffering=0) as file,
         mmap.mmap(-1, HUGE_PAGE, flags=mmap.MAP_PRIVATE) as page,
@@ -35,7 +35,7 @@ def measure_disk(directory: Path) -> DiskSpeed:
         direct = _bypass_cache(descriptor)
 
         started, pages = time.perf_counter(), 0
-        while pages == 0 or (pages < min(room, _MOST_PAGES) and _since(started) < _LONGEST_SECONDS):
+        while pages == 0 or (pages < min(room, _MAX_PAGES) and _since(started) < _LONGEST_SECONDS):
             os.pwritev(descriptor, [page], pages * HUGE_PAGE)
             pages += 1
             if not direct:

@@ -36,17 +36,17 @@ class CgroupLimit:
     directory: Path
     version: int
 
-    def unreclaimable_bytes(self, most_kernel_bytes: int = 0) -> int:
+    def unreclaimable_bytes(self, max_kernel_bytes: int = 0) -> int:
         """What counts against the limit and cannot be dropped, for every process in the cgroup.
 
         Version 1 does not tell the kernel's own memory from its caches of names and inodes, so no
-        more than `most_kernel_bytes` of the two is counted there.
+        more than `max_kernel_bytes` of the two is counted there.
         """
         counters = read_counters(self.directory / "memory.stat", *_UNRECLAIMABLE[self.version])
         if self.version == 2:
             return sum(counters.values())
         kernel = read_text(self.directory / "memory.kmem.usage_in_bytes").strip()
-        return sum(counters.values()) + min(int(kernel or 0), most_kernel_bytes)
+        return sum(counters.values()) + min(int(kernel or 0), max_kernel_bytes)
 
     def shared_memory_bytes(self) -> int:
         name = "shmem" if self.version == 2 else "total_shmem"
@@ -82,32 +82,35 @@ def detect_limits(proc: Path = PROC) -> MemoryLimits:
 
 
 def _cgroup_limits(proc: Path) -> Iterator[CgroupLimit]:
-    """Outermost first: of two equal limits the outer is the tighter, as more is charged to it."""
+    """Yields the outermost first.
+
+    Of two equal limits the outer is the tighter, since more memory is charged to it.
+    """
     mounts = read_mounts(proc)
     for line in read_text(proc / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             unified = [mount for mount in mounts if mount.filesystem == "cgroup2"]
-            for group in _lineage(Path(path), unified):
+            for group in _ancestry(Path(path), unified):
                 # Without swap, a job above memory.high is throttled almost to a halt.
                 yield from _limits_in(group, 2, "memory.max", "memory.high")
         elif "memory" in controllers.split(","):
             memory = [m for m in mounts if m.filesystem == "cgroup" and "memory" in m.options]
-            lineage = _lineage(Path(path), memory)
-            for group in lineage:
+            ancestry = _ancestry(Path(path), memory)
+            for group in ancestry:
                 yield from _limits_in(group, 1, "memory.limit_in_bytes")
-            if lineage:
-                yield from _hidden_ancestors_limit(lineage[0])
+            if ancestry:
+                yield from _hidden_ancestors_limit(ancestry[0])
 
 
-def _lineage(group: Path, mounts: list[Mount]) -> list[Path]:
+def _ancestry(group: Path, mounts: list[Mount]) -> list[Path]:
     """The directories of `group` and its visible ancestors, outermost first."""
     longest: list[Path] = []
     for mount in mounts:
         below = _path_below(mount, group)
         if below is not None and (mount.point / below).is_dir():
-            lineage = [mount.point / step for step in (*reversed(below.parents), below)]
-            longest = max(longest, lineage, key=len)
+            ancestry = [mount.point / step for step in (*reversed(below.parents), below)]
+            longest = max(longest, ancestry, key=len)
     return longest
 
 
@@ -117,7 +120,7 @@ def _path_below(mount: Mount, group: Path) -> Path | None:
         return None if ".." in below.parts else below
     if set(mount.root.parts[1:]) != {".."}:
         return None
-    # Mounted from above our cgroup namespace, which hides the names in between.
+    # The hierarchy is mounted from above our cgroup namespace, which hides the names in between.
     for namespace_root in mount.point.glob("*/" * mount.root.parts.count("..")):
         candidate = namespace_root / group.relative_to("/")
         if str(os.getpid()) in read_text(candidate / "cgroup.procs").split():

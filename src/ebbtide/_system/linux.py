@@ -39,7 +39,7 @@ class ReceivedSignal:
 
 
 class SignalQueue:
-    """Blocks every signal, and hands them over one at a time.
+    """Blocks every signal, and returns the pending ones one at a time.
 
     It reads a signalfd, because signal.sigtimedwait returns an uninitialised result when the
     process is stopped until after the timeout.

@@ -1,4 +1,4 @@
-"""An `ebbtide run` that a process of another job has started."""
+"""Finds out whether this process already runs inside a job."""
 
 import os
 

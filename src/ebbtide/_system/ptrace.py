@@ -1,5 +1,8 @@
-"""The few requests of ptrace(2) that the launcher makes. All but the first two need a stopped
-thread, and raise ProcessLookupError for one that is running or gone."""
+"""The few requests of ptrace(2) that the launcher makes.
+
+All but `seize` and `interrupt` need a stopped thread, and raise ProcessLookupError for one that is
+running or gone.
+"""
 
 import ctypes
 import os
@@ -44,7 +47,7 @@ def detach(thread: int) -> None:
 
 
 def _signal_held_back(thread: int) -> int:
-    """The signal that the thread was about to take, which it must still get; else 0."""
+    """Returns the signal that the thread was about to take and must still get, or 0."""
     information = (ctypes.c_int * 32)()
     _request(_GETSIGINFO, thread, data=ctypes.addressof(information))
     number, _, code = information[:3]

@@ -14,7 +14,7 @@ from ebbtide._core import HUGE_PAGE
 _RAM_FILESYSTEMS = {"devtmpfs", "hugetlbfs", "ramfs", "rootfs", "tmpfs"}
 _RAM_DEVICES = ("/dev/ram", "/dev/zram")
 _NETWORK_FILESYSTEMS = {"9p", "beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "smb3"}
-_ROOMY = GIB
+_AMPLE_FREE_BYTES = GIB
 _REMEDY = "point --spill-dir at a directory on a real disk that you can write to"
 
 
@@ -22,25 +22,25 @@ def choose_spill_dir(request: str | None, option: str) -> Path:
     """`option` is the flag or variable that `request` came from."""
     mounts = read_mounts()
     if request is None:
-        return best_spill_dir(_usual_places(), mounts)
+        return best_spill_dir(_default_candidates(), mounts)
     directory = Path(os.path.expanduser(request))
-    if objection := _objection(directory, mounts):
-        raise UsageError(f"{option}: {directory} {objection}; {_REMEDY}")
+    if problem := _why_unusable(directory, mounts):
+        raise UsageError(f"{option}: {directory} {problem}; {_REMEDY}")
     return directory.resolve()
 
 
 def best_spill_dir(candidates: Iterable[Path], mounts: Sequence[Mount]) -> Path:
-    """The first usable candidate, preferring those with room, and then local ones."""
-    objections = {directory: _objection(directory, mounts) for directory in candidates}
-    usable = [directory for directory, objection in objections.items() if objection is None]
+    """Returns the first usable candidate, preferring those with free space, and then local ones."""
+    problems = {directory: _why_unusable(directory, mounts) for directory in candidates}
+    usable = [directory for directory, problem in problems.items() if problem is None]
     if not usable:
-        tried = ", ".join(f"{directory} {why}" for directory, why in objections.items())
+        tried = ", ".join(f"{directory} {why}" for directory, why in problems.items())
         raise UsageError(f"found no place to spill to: {tried}; {_REMEDY}")
 
     def drawbacks(directory: Path) -> tuple[bool, bool]:
         mount = mount_of(directory, mounts)
         remote = mount is not None and is_remote(mount)
-        return shutil.disk_usage(directory).free < _ROOMY, remote
+        return shutil.disk_usage(directory).free < _AMPLE_FREE_BYTES, remote
 
     return min(usable, key=drawbacks).resolve()
 
@@ -69,7 +69,7 @@ def is_remote(mount: Mount) -> bool:
     return mount.filesystem in _NETWORK_FILESYSTEMS
 
 
-def _usual_places() -> list[Path]:
+def _default_candidates() -> list[Path]:
     places = (
         os.environ.get("TMPDIR"),
         "/var/tmp",
@@ -81,7 +81,7 @@ def _usual_places() -> list[Path]:
     return [Path(os.path.expanduser(place)) for place in places if place]
 
 
-def _objection(directory: Path, mounts: Sequence[Mount]) -> str | None:
+def _why_unusable(directory: Path, mounts: Sequence[Mount]) -> str | None:
     try:
         mount = mount_of(directory, mounts)
         if not directory.is_dir():

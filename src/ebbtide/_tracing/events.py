@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ebbtide import _core
 
-# address, size, microseconds << 8 | kind, site
+# The fields are the address, the size, `microseconds << 8 | kind`, and the site.
 EVENT = struct.Struct("<QQQI4x")
 
 
@@ -26,7 +26,7 @@ class Event(NamedTuple):
 
 
 def microseconds_now() -> int:
-    """The clock that events and samples share."""
+    """Reads the clock that events and samples share."""
     return time.monotonic_ns() // 1000
 
 
@@ -36,5 +36,5 @@ def unpack(events: bytes) -> Iterator[Event]:
 
 
 def kinds_of(events: bytes) -> bytes:
-    """Each event's kind, at far less cost than unpacking them."""
+    """Returns one byte for each event's kind, which costs far less than unpacking them."""
     return events[16 :: EVENT.size]

@@ -1,4 +1,7 @@
-"""The trace file, which docs/formats.md describes: records that each stand whole, or not at all."""
+"""Writes and reads the trace file, which docs/formats.md describes.
+
+Each record is compressed alone, so a file that is cut short loses only its last record.
+"""
 
 import json
 import struct
@@ -18,13 +21,13 @@ FORMAT_VERSION = 1
 _VERSION = struct.Struct("<I")
 _RECORD = struct.Struct("<cxxxII")  # type, process, length of the zlib stream that follows
 _HEADER, _EVENTS, _SAMPLE, _END = b"H", b"E", b"S", b"Z"
-_LARGEST_RECORD = 1 << 22  # packed or not
+_LARGEST_RECORD = 1 << 22  # before and after compression
 _BATCH_BYTES = 1 << 18
 _FLUSH_SECONDS = 0.5
 
 
 class TraceError(ValueError):
-    """The file is no trace that this release can read."""
+    """The file is not a trace that this release can read."""
 
 
 class TraceWriter:
@@ -97,11 +100,12 @@ class Sample:
 
 @dataclass
 class Trace:
-    """Reads the file anew for each walk, and so needs little memory."""
+    """Reads the file again for each call of `records`, and so needs little memory."""
 
     path: Path
     header: dict[str, Any] = field(init=False)
-    # Known after a whole walk: the last record's fields, or None if the file was cut short.
+    # The last record's fields, set once `records` has been read to its end. It stays None if the
+    # file was cut short.
     ending: dict[str, Any] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
@@ -115,7 +119,7 @@ class Trace:
             raise TraceError(f"{self.path} has a header without a valid page size and budget")
 
     def records(self) -> Iterator[Batch | Sample]:
-        """Up to the first record that is cut or damaged. Each process's events are in order."""
+        """Stops at the first truncated or damaged record. Each process's events are in order."""
         for kind, process, contents in self._raw_records():
             if kind == _EVENTS:
                 if len(contents) % EVENT.size:
@@ -162,7 +166,7 @@ class Trace:
 
 
 def _into_columns(events: bytearray) -> bytes:
-    """Like bytes side by side compress to half the size."""
+    """Groups the same byte of every event together, which halves the compressed size."""
     return b"".join(events[column :: EVENT.size] for column in range(EVENT.size))
 
 

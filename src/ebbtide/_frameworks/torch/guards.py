@@ -1,4 +1,4 @@
-"""The ways to device memory that pass no operator. Each is covered here, or refused."""
+"""Covers or refuses each way of reaching device memory that bypasses PyTorch's operators."""
 
 import contextlib
 import functools
@@ -22,8 +22,8 @@ _READERS = ("__repr__", "__float__", "__int__", "__index__", "__bool__", "__comp
 _LAUNCHERS = re.compile(
     r"_cuda_jiterator_|_nccl_(reduce|all_|broadcast)|_broadcast(_coalesced|_out)?$"
 )
-# Triton's launcher and __cuda_array_interface__ call the first.
-_EXPOSERS = (
+# These reveal a tensor's address. Triton's launcher and __cuda_array_interface__ call the first.
+_ADDRESS_GETTERS = (
     (torch.Tensor, "data_ptr"),
     (torch.Tensor, "__dlpack__"),
     (torch, "to_dlpack"),
@@ -51,19 +51,22 @@ def guarded(mode: PinningMode) -> Iterator[None]:
         stack.enter_context(_wrapped(torch.UntypedStorage, "resize_", reader))
         for name in filter(_LAUNCHERS.match, dir(torch._C)):
             stack.enter_context(_wrapped(torch._C, name, _refuse_launching))
-        for owner, name in _EXPOSERS:
+        for owner, name in _ADDRESS_GETTERS:
             stack.enter_context(_wrapped(owner, name, exposer))
         stack.enter_context(_wrapped(threading.Thread, "start", start))
         # Releases without this hook run compiled functions eagerly under a dispatch mode.
         if hasattr(eval_frame, "_callback_from_stance"):
             stack.enter_context(_wrapped(eval_frame, "_callback_from_stance", _refuse_compiling))
-        # TorchScript's fused kernels pass no operator.
+        # TorchScript's fused kernels bypass the dispatcher.
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         yield
 
 
 def _run_in_mode(mode: PinningMode, run: Callable[[], None]) -> None:
-    """Dispatch modes belong to a thread. `with mode` would also change PyTorch's global flags."""
+    """Enters the mode on a new thread, since each thread has its own dispatch modes.
+
+    `with mode` would also change PyTorch's global flags.
+    """
     del threading.current_thread().run
     _python_dispatch._push_mode(mode)
     try:
@@ -92,7 +95,7 @@ def _refuse_compiling(original: _Function, callback: object) -> Any:
 
 @contextlib.contextmanager
 def _wrapped(owner: object, name: str, wrapper: _Function) -> Iterator[None]:
-    """Has calls of `owner.name` go to `wrapper`, with the original as the first argument."""
+    """Redirects calls of `owner.name` to `wrapper`, with the original as the first argument."""
     original = getattr(owner, name)
     is_own = name in vars(owner)
 

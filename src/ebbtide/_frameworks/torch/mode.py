@@ -8,19 +8,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ebbtide._base.errors import Error, OutOfMemory
-from ebbtide._frameworks.registry import Devices
-from ebbtide._frameworks.torch.operators import add_storages, habits_of, in_batches
+from ebbtide._frameworks.registry import DeviceRegistry
+from ebbtide._frameworks.torch.operators import add_storages, in_batches, traits_of
 
 # A batch of a list operator needs room for its results too, and for the next batch to load.
 _BATCHES_IN_BUDGET = 8
 
 
 class _OutOfMemory(OutOfMemory, torch.cuda.OutOfMemoryError):
-    """Whichever of the two a program catches."""
+    """Derives from both errors, so that a program may catch either."""
 
 
 class PinningMode(TorchDispatchMode):
-    def __init__(self, devices: Devices, current_stream: Callable[[int], int]) -> None:
+    def __init__(self, devices: DeviceRegistry, current_stream: Callable[[int], int]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._devices = devices
         self._current_stream = current_stream
@@ -41,23 +41,23 @@ class PinningMode(TorchDispatchMode):
             if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
                 return NotImplemented
         kwargs = kwargs or {}
-        habits = habits_of(operator)
-        if self._devices.offload_budget is None or not habits.touches_memory:
+        traits = traits_of(operator)
+        if self._devices.offload_budget is None or not traits.touches_memory:
             return operator(*args, **kwargs)
-        if habits.is_collective:
+        if traits.is_collective:
             self._refuse_collective(operator, [args, list(kwargs.values())])
-        if not habits.works_by_member:
-            return self._run(operator, habits.written, args, kwargs)
-        budget = min((served.device.budget for served in self._devices.served), default=0)
+        if not traits.works_by_member:
+            return self._run(operator, traits.written, args, kwargs)
+        budget = min((entry.device.budget for entry in self._devices.opened), default=0)
         results = [
-            self._run(operator, habits.written, batch, kwargs)
+            self._run(operator, traits.written, batch, kwargs)
             for batch in in_batches(operator, args, budget // _BATCHES_IN_BUDGET)
         ]
         return None if results[0] is None else [each for result in results for each in result]
 
     @contextlib.contextmanager
     def reading(self, tensor: torch.Tensor | torch.UntypedStorage) -> Iterator[None]:
-        """Pins a tensor for code that reads it behind the mode's back."""
+        """Pins a tensor for code that reads it without calling an operator."""
         reads: list[int] = []
         add_storages(tensor, reads)
         pins: dict[int, Any] = {}
@@ -68,12 +68,12 @@ class PinningMode(TorchDispatchMode):
             self._end(pins, [])
 
     def expose(self, tensor: torch.Tensor) -> None:
-        """Keeps a tensor resident for life, because nobody will say when its address is used."""
+        """Keeps a tensor resident until it is freed, since uses of its address cannot be seen."""
         addresses: list[int] = []
         add_storages(tensor, addresses)
-        for served in self._devices.served:
+        for entry in self._devices.opened:
             for address in addresses:
-                served.allocator.expose(address)
+                entry.allocator.expose(address)
 
     def _run(
         self,
@@ -95,7 +95,7 @@ class PinningMode(TorchDispatchMode):
             result = operator(*args, **kwargs)
             add_storages(result, results)
         except (OutOfMemory, RuntimeError) as error:
-            # From the allocator it has come through PyTorch, which keeps only the words.
+            # An allocator's error has passed through PyTorch, which keeps only its message.
             if " out of memory. ebbtide " not in str(error):
                 raise
             raise _OutOfMemory(f"{error} The operator was {operator}.") from None
@@ -104,20 +104,20 @@ class PinningMode(TorchDispatchMode):
         return result
 
     def _begin(self, pins: dict[int, Any], reads: list[int], writes: list[int]) -> None:
-        for served in self._devices.served:
-            pins[served.index] = served.allocator.begin_operator(reads, writes)
+        for entry in self._devices.opened:
+            pins[entry.index] = entry.allocator.begin_operator(reads, writes)
 
     def _end(self, pins: dict[int, Any], results: list[int]) -> None:
         # The operator may have been the first to use a device.
-        for served in self._devices.served:
-            stream = self._current_stream(served.index)
-            served.allocator.end_operator(pins.get(served.index), results, stream)
-            served.learner.after_operator()
+        for entry in self._devices.opened:
+            stream = self._current_stream(entry.index)
+            entry.allocator.end_operator(pins.get(entry.index), results, stream)
+            entry.learner.after_operator()
 
     def _refuse_collective(self, operator: Any, arguments: object) -> None:
         addresses: list[int] = []
         add_storages(arguments, addresses)
-        if any(served.allocator.owns_any(addresses) for served in self._devices.served):
+        if any(entry.allocator.owns_any(addresses) for entry in self._devices.opened):
             raise Error(
                 f"ebbtide.torch.offload() cannot cover {operator}: a collective goes on using its "
                 "tensors after it returns. Run it outside the block, or on CPU copies."

@@ -24,7 +24,7 @@ _SPARSE_PARTS = {
 
 
 @dataclass(frozen=True)
-class Habits:
+class OperatorTraits:
     touches_memory: bool
     is_collective: bool
     works_by_member: bool
@@ -32,7 +32,7 @@ class Habits:
 
 
 @functools.cache
-def habits_of(operator: Any) -> Habits:
+def traits_of(operator: Any) -> OperatorTraits:
     schema = operator._schema
     namespace, _, name = schema.name.partition("::")
     is_builtin = namespace == "aten"
@@ -53,7 +53,7 @@ def habits_of(operator: Any) -> Habits:
         and len(schema.returns) <= 1
         and not any(argument.is_out for argument in schema.arguments)
     )
-    return Habits(
+    return OperatorTraits(
         touches_memory=not is_pure_view,
         is_collective=bool(_COLLECTIVE.search(namespace)),
         works_by_member=works_by_member,
@@ -82,8 +82,8 @@ def add_storages(value: object, addresses: list[int]) -> None:
         addresses.append(value.data_ptr())
 
 
-def in_batches(operator: Any, arguments: Sequence[Any], most_bytes: int) -> Iterator[list[Any]]:
-    """The arguments of calls that together do what one call would, each on about `most_bytes`."""
+def in_batches(operator: Any, arguments: Sequence[Any], max_bytes: int) -> Iterator[list[Any]]:
+    """The arguments of calls that together do what one call would, each on about `max_bytes`."""
     lists = [argument for argument in arguments if isinstance(argument, (list, tuple))]
     count = len(lists[0])
     by_member = [
@@ -92,7 +92,7 @@ def in_batches(operator: Any, arguments: Sequence[Any], most_bytes: int) -> Iter
         for argument, declared in zip(arguments, operator._schema.arguments, strict=False)
     ]
     members = zip(*(each for each in lists if len(each) == count), strict=True)
-    for batch in _batches(map(_bytes_of, members), most_bytes):
+    for batch in _batches(map(_bytes_of, members), max_bytes):
         yield [
             argument[batch] if is_split else argument
             for argument, is_split in zip(arguments, by_member, strict=True)
@@ -105,10 +105,10 @@ def _bytes_of(values: Iterable[object]) -> int:
     )
 
 
-def _batches(sizes: Iterable[int], most_bytes: int) -> Iterator[slice]:
+def _batches(sizes: Iterable[int], max_bytes: int) -> Iterator[slice]:
     start = total = 0
     for index, size in enumerate(sizes):
-        if index > start and total + size > most_bytes:
+        if index > start and total + size > max_bytes:
             yield slice(start, index)
             start, total = index, 0
         total += size
