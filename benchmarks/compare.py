@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean, median, median_low
 
 from plot import Point, draw
 from runs import (
@@ -47,7 +47,8 @@ BUDGETS: dict[str, dict[int, float | None]] = {
     "learn": {320: None, 640: 1.4, 1280: None},
     "ragged": {},
 }
-HEADLINE_BUDGETS = {"finetune": 1150, "arrays": 480, "learn": 640}
+# The headline is each workload's middle budget.
+HEADLINE_BUDGETS = {name: median_low(budgets) for name, budgets in BUDGETS.items() if budgets}
 SLOW_DISK = ("arrays", 480)
 SLOW_DISK_RATE = 250e6
 MAX_OVER_BELADY = 1.15
@@ -122,8 +123,8 @@ class Comparison:
     def step(self, name: str, variant: Variant) -> float:
         return median(each.step_seconds for each in self.runs[name][variant])
 
-    def ratio(self, name: str, variant: Variant, other: Variant) -> float:
-        return self.step(name, variant) / self.step(name, other)
+    def slowdown(self, name: str, runs: list[Run]) -> float:
+        return median(each.step_seconds for each in runs) / self.step(name, "stock")
 
     def learned_traffic(self, name: str, mib: int) -> Learned:
         path = self.scratch / "run.trace"
@@ -161,9 +162,9 @@ class Comparison:
             for mib, goal in BUDGETS[name].items():
                 learned = self.learned_traffic(name, mib)
                 floor = self.floor(name, learned, rate)
-                ratio = self.ratio(name, mib, "stock")
-                curves.setdefault(name, []).append(Point(mib, ratio, floor))
-                times.append(self.time_row(name, f"{mib} MiB", self.runs[name][mib], floor, goal))
+                runs = self.runs[name][mib]
+                curves.setdefault(name, []).append(Point(mib, self.slowdown(name, runs), floor))
+                times.append(self.time_row(name, f"{mib} MiB", runs, floor, goal))
                 traffic.append(_traffic_row(name, mib, learned, goal is not None))
                 if (name, mib) == SLOW_DISK:
                     slow = compile_c("slow_disk.c", self.scratch, "-shared", "-fPIC")
@@ -212,13 +213,12 @@ class Comparison:
     def time_row(
         self, name: str, budget: str, runs: list[Run], floor: float | None, goal: float | None
     ) -> dict[str, str]:
-        paged = [each.step_seconds for each in runs]
-        ratio = median(paged) / self.step(name, "stock")
+        ratio = self.slowdown(name, runs)
         return {
             "Workload": f"{name}.py",
             "Budget and limit": budget,
             "Stock, s/step": spread([each.step_seconds for each in self.runs[name]["stock"]]),
-            "ebbtide, s/step": spread(paged),
+            "ebbtide, s/step": spread([each.step_seconds for each in runs]),
             "Ratio": f"{ratio:.2f}x",
             **({} if floor is None else {"Floor": f"{floor:.2f}x"}),
             "Goal": verdict(ratio, goal),

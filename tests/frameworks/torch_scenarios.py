@@ -25,9 +25,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ebbtide.torch
-from ebbtide._frameworks import learner, registry
+from ebbtide._frameworks import registry
 from ebbtide._frameworks.torch.mode import PinningMode
 from ebbtide._frameworks.torch.runtime import runtime
+from ebbtide._planning import planner
 from support import MIB
 from support.accelerators import Fake
 
@@ -149,7 +150,7 @@ def touch_outside_a_pin():
 
 @scenario
 def a_learned_plan_reads_less():
-    learner._REST_PER_PLANNING_SECOND = 0
+    planner._PAUSE_PER_PLANNING_SECOND = 0
     read = []
     train("3MiB", steps=5, after_step=lambda: read.append(ebbtide.torch.stats().spill_read_bytes))
     second_step, last_step = read[1] - read[0], read[-1] - read[-2]

@@ -15,7 +15,6 @@ from ebbtide._tracing.trace_file import TraceWriter
 
 # Events are kept unread until their process pages, and most processes never do.
 _MAX_BACKLOG_BYTES = 1 << 19
-_REST_PER_PLANNING_SECOND = 20
 _USES_PER_FRAME = 256
 _MIN_USES = 1 << 17
 _PAUSE_WHILE_TRACING, _PAUSE_WHILE_PLANNING = 0.03, 0.05
@@ -31,7 +30,6 @@ class _Reader:
         self._planner = Planner(page_size, max_uses)
         self._backlog: collections.deque[bytes] = collections.deque()
         self._backlog_bytes = 0
-        self._resting_until = 0.0
 
     def plan(self, events: bytes) -> None:
         if events:
@@ -45,11 +43,7 @@ class _Reader:
         while self._backlog:
             self._planner.read(self._backlog.popleft())
         self._backlog_bytes = 0
-        if time.monotonic() >= self._resting_until:
-            started = time.thread_time()
-            self._planner.advise(self.journal)
-            rest = (time.thread_time() - started) * _REST_PER_PLANNING_SECOND
-            self._resting_until = time.monotonic() + rest
+        self._planner.advise_if_due(self.journal)
 
 
 class Journals:

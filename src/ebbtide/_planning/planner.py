@@ -10,6 +10,7 @@ The launcher runs this within the job's budget, so it does without NumPy.
 
 import bisect
 import struct
+import time
 from array import array
 from dataclasses import dataclass
 from typing import Protocol
@@ -21,6 +22,8 @@ from ebbtide._tracing.events import EVENT, Kind, kinds_of
 PLANNED_USE = struct.Struct("<QiI")
 LONG_LIVED = -(1 << 31)
 
+# After planning, `advise_if_due` pauses for this many times the processor time that it took.
+_PAUSE_PER_PLANNING_SECOND = 20
 _NO_BLOCK = -1
 _FREE = 0  # in place of a touch's address
 
@@ -45,6 +48,7 @@ class Planner:
     def __init__(self, page_size: int, max_uses: int = MAX_PLANNED_USES) -> None:
         self._smallest_ticking = smallest_ticking(page_size)
         self._max_uses = min(max_uses, MAX_PLANNED_USES)
+        self._advice_due = 0.0
         self._restart(0)
 
     def _restart(self, ticks: int) -> None:
@@ -107,6 +111,14 @@ class Planner:
                 return
             self._period, self._planned_at = period, self._ticks
         self._checked_at = self._ticks
+
+    def advise_if_due(self, engine: Engine) -> None:
+        """As `advise`, but seldom enough that planning takes little of a running job's time."""
+        if time.monotonic() >= self._advice_due:
+            started = time.thread_time()
+            self.advise(engine)
+            pause = (time.thread_time() - started) * _PAUSE_PER_PLANNING_SECOND
+            self._advice_due = time.monotonic() + pause
 
     def _touch(self, address: int) -> None:
         block = _NO_BLOCK

@@ -10,7 +10,7 @@ from ebbtide._base.sizes import TIB
 from ebbtide._planning.belady import References
 from ebbtide._planning.planner import Planner
 from ebbtide._system.geometry import headroom_for
-from ebbtide._tracing.events import EVENT, Kind, kinds_of, unpack
+from ebbtide._tracing.events import EVENT, Kind, unpack
 from ebbtide._tracing.trace_file import Batch, Trace, TraceError
 
 _MAX_PAGES = 1 << 22
@@ -38,9 +38,15 @@ class _Process:
         self.events = events
         self.page_size = page_size
         self.start = self.size = self.peak_live_bytes = 0
+        self.has_writes = False
+        first, now = None, 0
         live = covered = 0
-        for kind, address, size, _, _ in unpack(events):
-            if kind == Kind.SPACE:
+        for kind, address, size, now, _ in unpack(events):
+            if first is None:
+                first = now
+            if kind == Kind.WRITE:
+                self.has_writes = True
+            elif kind == Kind.SPACE:
                 self.start, self.size = address, size
             elif kind == Kind.ALLOCATE:
                 live += size
@@ -49,6 +55,7 @@ class _Process:
                 live = max(live - size, 0)
             if kind in (Kind.ALLOCATE, Kind.RESIZE, Kind.ZERO, Kind.DISCARD, Kind.MAP_FILE):
                 covered += size // page_size
+        self.lifetime = range(first or 0, now + 1)
         if (
             (self.start | self.size) % page_size
             or self.size > _MAX_PAGES * page_size
@@ -108,9 +115,7 @@ class Simulator:
                 self._sample_times.append(now)
                 self._unpageable.append(max(held, 0))
         processes = (_Process(b"".join(batches), self._page_size) for batches in events.values())
-        self._processes = [
-            each for each in processes if each.size and Kind.WRITE in kinds_of(each.events)
-        ]
+        self._processes = [each for each in processes if each.size and each.has_writes]
 
     def ours(self, budget: int, during: range = _WHOLE_RUN) -> Traffic:
         runs = (each.run_engine(frames_at, during) for each, frames_at in self._shares(budget))
@@ -122,26 +127,14 @@ class Simulator:
 
     def _shares(self, budget: int) -> Iterator[tuple[_Process, Callable[[int], int]]]:
         for process in self._processes:
-            yield process, functools.partial(self._frames, budget, self._others_than(process))
+            others = [other for other in self._processes if other is not process]
+            yield process, functools.partial(self._frames, budget, others)
 
-    def _others_than(self, process: _Process) -> list[tuple[range, int]]:
-        """When each other process ran, and the most that it held."""
-        return [
-            (_lifetime(other.events), other.peak_live_bytes)
-            for other in self._processes
-            if other is not process
-        ]
-
-    def _frames(self, budget: int, others: list[tuple[range, int]], now: int) -> int:
-        pool = budget - headroom_for(budget)
+    def _frames(self, budget: int, others: list[_Process], now: int) -> int:
+        frame_budget = budget - headroom_for(budget)
         if self._unpageable:
-            pool -= self._unpageable[max(bisect.bisect(self._sample_times, now) - 1, 0)]
-        demands = sorted(demand for lifetime, demand in others if now in lifetime)
+            frame_budget -= self._unpageable[max(bisect.bisect(self._sample_times, now) - 1, 0)]
+        demands = sorted(other.peak_live_bytes for other in others if now in other.lifetime)
         for served, demand in enumerate(demands):
-            pool -= min(demand, pool // (len(demands) - served + 1))
-        return min(max(pool // self._page_size, _core.FLOOR_FRAMES), _MAX_PAGES)
-
-
-def _lifetime(events: bytes) -> range:
-    first, last = (EVENT.unpack_from(events, at)[2] >> 8 for at in (0, len(events) - EVENT.size))
-    return range(first, last + 1)
+            frame_budget -= min(demand, frame_budget // (len(demands) - served + 1))
+        return min(max(frame_budget // self._page_size, _core.FLOOR_FRAMES), _MAX_PAGES)

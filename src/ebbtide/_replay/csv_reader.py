@@ -39,6 +39,7 @@ class _Header:
 
 def read_csv(data: bytes) -> Allocations:
     """A block lives over `[lower, upper)`. Other columns are ignored."""
+    # Spreadsheets also save UTF-16. Any other encoding can change only the ids, not the numbers.
     text = data.decode(json.detect_encoding(data), errors="backslashreplace")
     require_at_most(max(text.count("\n"), text.count("\r")), MAX_LINES, "lines")
     lines = _lines(text)
