@@ -6,12 +6,12 @@ import torch
 from torch.fx._pytree import tree_flatten_spec
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
-from ebbtide._errors import Error
-from ebbtide._manager import Device
-from ebbtide._operators import Graph, Layout, Operator
-from ebbtide._schedule import Schedule
-from ebbtide._schedule_replay import Replay
-from ebbtide._views import array_over
+from ebbtide._base.errors import Error
+from ebbtide._frameworks.export_graph import Graph, Layout, Operator
+from ebbtide._library.device import Device
+from ebbtide._library.schedule import Schedule
+from ebbtide._library.schedule_replay import Replay
+from ebbtide._library.views import array_over
 
 __all__ = ["Model"]
 
@@ -95,7 +95,8 @@ def _execute(operator: Operator, replay: Replay) -> None:
     def tensor(layout: Layout) -> torch.Tensor:
         buffer = replay[layout.key]
         pin = buffer._pin(0, buffer.size, write=layout.key in operator.step.write)
-        memory = array_over(pin, buffer.address, buffer.size, writable=True)  # PyTorch insists
+        # PyTorch does not support read-only arrays, so the pin alone records the access.
+        memory = array_over(pin, buffer.address, buffer.size, writable=True)
         return layout.over(torch.from_numpy(memory).untyped_storage())
 
     args, kwargs = tree_map_only(Layout, tensor, operator.arguments)

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from ebbtide._budget import choose_budget
+from ebbtide._base.console import Console, printable
 from ebbtide._commands.options import Budget, SpillDir, SpillLimit, origin, refusing_bad_usage
-from ebbtide._console import Console, printable
-from ebbtide._limits import detect_limits
-from ebbtide._spill_dir import choose_spill_dir, choose_spill_limit
+from ebbtide._launcher.budget import choose_budget
+from ebbtide._system.limits import detect_limits
+from ebbtide._system.spill_dir import choose_spill_dir, choose_spill_limit
 
 app = typer.Typer(no_args_is_help=True, help="Run Jupyter notebooks within a memory budget.")
 
@@ -37,7 +37,7 @@ def install(
     from ebbtide._notebook.spec import install_kernel
 
     with refusing_bad_usage():
-        # Checked here, but resolved at each start: the kernel may run on another machine.
+        # The options are checked here but resolved at each start, which may be on another machine.
         choose_budget(budget, origin(context, "budget"), detect_limits(), Console())
         directory = choose_spill_dir(spill_dir, origin(context, "spill_dir"))
         choose_spill_limit(spill_limit, origin(context, "spill_limit"), directory)

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ebbtide._console import EXIT_USAGE, Console, UsageError
-from ebbtide._limits import detect_limits
-from ebbtide._sizes import parse_size
+from ebbtide._base.console import EXIT_USAGE, Console, UsageError
+from ebbtide._base.sizes import parse_size
+from ebbtide._system.limits import detect_limits
 
 Budget = Annotated[
     str | None,
@@ -62,7 +62,7 @@ def origin(context: typer.Context, name: str) -> str:
 
 
 def parse_size_option(text: str, option: str) -> int:
-    """It may be for another machine, so this one's memory is no ceiling."""
+    """Parses a size without a ceiling, since it may be meant for another machine."""
     try:
         return parse_size(text, whole=detect_limits().installed)
     except ValueError as error:

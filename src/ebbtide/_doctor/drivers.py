@@ -6,11 +6,11 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-import ebbtide
+from ebbtide._base.errors import Error
 from ebbtide._doctor.finding import Finding
 
 _LIBRARIES = {"cuda:0": "libcuda.so.1", "ascend:0": "libascendcl.so", "gmem": "libgmem.so"}
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _ABSENT = 3
 _REMEDY = "check the driver, and that a container is given the device; `run` does not need it"
 
@@ -28,10 +28,10 @@ def _check(device: str) -> Finding | None:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        return Finding.warning("drivers", f"{device} is silent for {_PATIENCE_SECONDS} s", _REMEDY)
+        return Finding.warning("drivers", f"{device} is silent for {_TIMEOUT_SECONDS} s", _REMEDY)
     if probe.returncode == _ABSENT:
         return None
     if probe.returncode == 0:
@@ -47,14 +47,16 @@ def _probe(device: str) -> None:
     except OSError as error:
         is_absent = str(error).startswith(f"{library}: cannot open shared object")
         sys.exit(_ABSENT if is_absent else f"{library} does not load: {error}")
+    from ebbtide._library.device import Device  # loads NumPy, so only once there is a driver
+
     warnings.simplefilter("error", RuntimeWarning)  # a fallback to host memory is a failure here
     try:
         with (
-            ebbtide.Device(device, budget="32MiB") as opened,
+            Device(device, budget="32MiB") as opened,
             opened.pin(write=[opened.allocate(1)]),
         ):
             pass
-    except (ebbtide.Error, RuntimeWarning) as error:
+    except (Error, RuntimeWarning) as error:
         sys.exit(str(error))
 
 

@@ -1,6 +1,6 @@
-"""ipykernel, made to end with the Jupyter server though the launcher stands between them.
+"""Runs ipykernel, and ends it when the Jupyter server, which is the launcher's parent, ends.
 
-Installed kernels name this module, so it cannot move.
+Installed kernel specs name this module, so it cannot move.
 """
 
 import os
@@ -8,7 +8,7 @@ import runpy
 import threading
 import time
 
-from ebbtide._procfs import PROC, read_counter
+from ebbtide._base.procfs import PROC, read_counter
 
 
 def _launchers_parent() -> int | None:
