@@ -14,6 +14,7 @@
 #include "preload/growth_timer.hpp"
 #include "preload/process.hpp"
 #include "preload/report.hpp"
+#include "preload/signal_masks.hpp"
 
 namespace ebbtide::preload {
 namespace {
@@ -152,8 +153,10 @@ void BudgetMonitor::run() {
     row.heartbeat = now;
     if (now > expected_until_) row.expected_bytes = 0;
     // After pthread_exit() in main, the process ends with its last thread: that must not be ours.
-    if (!gauge_.measure() && main_thread_has_ended() && thread_count() == 2 + io_threads_)
+    if (!gauge_.measure() && main_thread_has_ended() && thread_count() == 2 + io_threads_) {
+      set_kernel_mask(kAllButFaults);  // the exit handlers may touch paged memory
       std::exit(0);
+    }
     if (now - reaped_at > 250 * sys::kMillisecond) {
       reaped_at = now;
       process_.residency.reap();
