@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "preload/descriptors.hpp"
+#include "preload/fork.hpp"
 #include "preload/growth_timer.hpp"
 #include "preload/hook.hpp"
 #include "preload/pins.hpp"
@@ -115,13 +116,15 @@ void claim_room(Growth& growth) {
   if (Process* self = joined_process()) {
     growth.bytes = std::min(growth.bytes, self->ledger.budget());
     self->budget_monitor.claim(growth.bytes);
+    growth.fork_generation = fork_generation();
   } else {
     growth.bytes = 0;
   }
 }
 
 void release_room(const Growth& growth) {
-  if (growth.bytes == 0) return;
+  // A signal handler may have forked during the call. The claim stays in the parent's row.
+  if (growth.bytes == 0 || growth.fork_generation != fork_generation()) return;
   if (struct stat file{}; sys::call(SYS_fstat, growth.memory_file, &file) == 0) {
     process().ledger.totals().shared_memory_added +=
         std::max<std::int64_t>(stored_bytes(file) - growth.file_bytes_before, 0);

@@ -19,6 +19,7 @@ struct Growth {
   std::int64_t bytes = 0;
   int memory_file = -1;  // a file in tmpfs that the call fills
   std::int64_t file_bytes_before = 0;
+  std::uint32_t fork_generation = 0;  // at the time of the claim
 };
 
 // `offset` is negative for the file's own position.
