@@ -40,7 +40,7 @@ inline constexpr std::array<PythonLayout, 7> kPythonLayouts{{
     {15, 16, 72, std::nullopt, 0, 8, 74, 52, 192, 24, 40, 2},
 }};
 
-// The same in every row. But for the first two, they count from the end of the object head.
+// The same in every row. Except for the first two, they count from the end of the object head.
 inline constexpr std::size_t kFrameInstruction = 56;
 inline constexpr std::size_t kFrameHeadBytes = 80;
 inline constexpr std::size_t kCodeFile = 96;

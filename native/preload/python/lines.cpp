@@ -13,7 +13,7 @@
 namespace ebbtide::preload {
 namespace {
 
-constexpr int kDeepestSearch = 512;
+constexpr int kMaxSearchDepth = 512;
 
 // Text of a bounded length, in which a name that is too long keeps its end.
 class SiteText {
@@ -79,7 +79,7 @@ bool is_library(const PythonFrame& frame) {
 
 std::optional<PythonFrame> users_frame_above(const PythonFrame& start) {
   std::optional<PythonFrame> frame = start.caller();
-  for (int depth = 0; frame && depth < kDeepestSearch; ++depth, frame = frame->caller()) {
+  for (int depth = 0; frame && depth < kMaxSearchDepth; ++depth, frame = frame->caller()) {
     if (!is_library(*frame)) return frame;
   }
   return std::nullopt;
@@ -103,7 +103,7 @@ class Sites {
   }
 
   // The lock may belong to a thread that the fork left behind.
-  void start_afresh() {
+  void reset() {
     if (slots_ != nullptr) sys::unmap(slots_, kSlots * sizeof(Slot));
     new (this) Sites;
   }
@@ -137,6 +137,6 @@ std::uint32_t current_site(DefineSite define) {
   return sites.number_of(text.view(), define);
 }
 
-void forget_sites() { sites.start_afresh(); }
+void forget_sites() { sites.reset(); }
 
 }  // namespace ebbtide::preload

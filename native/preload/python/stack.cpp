@@ -1,14 +1,11 @@
 #include "preload/python/stack.hpp"
 
-#include <sys/syscall.h>
-#include <sys/uio.h>
-
 #include <algorithm>
 #include <bit>
 #include <cstring>
 #include <span>
 
-#include "platform/system.hpp"
+#include "platform/process.hpp"
 #include "preload/python/layouts.hpp"
 
 // The loader binds these if the program is CPython, and leaves them null otherwise.
@@ -58,10 +55,10 @@ const PythonLayout* running_layout() {
   return nullptr;
 }
 
-// A forked child's only thread may go on believing that it is not, which costs only time.
+// In a forked child the answer may be a stale false, which only makes copies slower.
 bool is_main_thread() {
   thread_local std::optional<bool> known;
-  if (!known) known = sys::call(SYS_gettid) == sys::call(SYS_getpid);
+  if (!known) known = sys::thread_id() == sys::process_id();
   return *known;
 }
 
@@ -72,11 +69,7 @@ bool copy_thread_state(Address from, void* to, std::size_t size) {
     std::memcpy(to, bytes_at(from), size);
     return true;
   }
-  const iovec local{to, size};
-  const iovec remote{bytes_at(from), size};
-  const long copied =
-      sys::call(SYS_process_vm_readv, sys::call(SYS_gettid), &local, 1, &remote, 1, 0);
-  return copied == static_cast<long>(size) && Py_IsInitialized() != 0;
+  return sys::try_copy(to, from, size) && Py_IsInitialized() != 0;
 }
 
 Address follow(Address object, std::size_t field) {
@@ -109,9 +102,9 @@ class LineTable {
     if (form != kNoColumns && form != kLong) return 0;
     std::int64_t value = 0;
     for (int shift = 0; shift < 36 && !rest_.empty(); shift += 6) {
-      const unsigned piece = take();
-      value |= std::int64_t{piece % kContinues} << shift;
-      if ((piece & kContinues) == 0) break;
+      const unsigned chunk = take();
+      value |= std::int64_t{chunk % kContinues} << shift;
+      if ((chunk & kContinues) == 0) break;
     }
     return value % 2 == 0 ? value / 2 : -(value / 2);
   }

@@ -1,0 +1,143 @@
+#include "preload/hooks/dma.hpp"
+
+#include <aio.h>
+#include <pthread.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdarg>
+#include <cstdlib>
+#include <cstring>
+#include <tuple>
+
+#include "preload/engine/arena.hpp"
+#include "preload/hooks/exports.hpp"
+#include "preload/memory/pins.hpp"
+#include "preload/support/hook.hpp"
+#include "preload/support/job.hpp"
+#include "preload/support/messages.hpp"
+
+namespace ebbtide::preload {
+namespace {
+
+bool wire_request(const aiocb* request) {
+  return request == nullptr || (wire(request, sizeof *request, "aio") &&
+                                wire(request->aio_buf, request->aio_nbytes, "aio"));
+}
+
+}  // namespace
+
+bool may_use(const char* facility, int refusal, bool is_probe) {
+  if (!has_job()) return true;
+  const char* allowed = std::getenv("EBBTIDE_ALLOW_DMA");
+  if (allowed != nullptr && std::strcmp(allowed, "1") == 0) return true;
+  static std::atomic<bool> said;
+  Text words;
+  words << "refused " << facility
+        << ", which would reach paged memory unseen. Most programs then do without. If this one "
+           "cannot, and it uses only buffers that it has locked, registered or mapped itself, set "
+           "EBBTIDE_ALLOW_DMA=1.";
+  if (!is_probe) say_once(said, words.c_str());
+  errno = refusal;
+  return false;
+}
+
+bool may_open(const char* path) {
+  if (path == nullptr || !has_job() || std::strncmp(path, "/dev/", 5) != 0) {
+    return true;
+  }
+  const std::string_view device = path + 5;
+  if (device.starts_with("infiniband/")) return may_use("RDMA", EACCES);
+  // Other fabrics, MPI's shared address spaces, and drivers that live in the process.
+  for (const std::string_view family : {"cxi", "hfi1", "knem", "xpmem", "vfio/"}) {
+    if (device.starts_with(family)) return may_use(path, EACCES);
+  }
+  if (device == "nvidiactl" || device == "kfd" || device == "davinci_manager") {
+    static std::atomic<bool> said;
+    say_once(said,
+             "the program uses an accelerator. Host memory that it registers by the driver's usual "
+             "call is kept in place; any other way of registering it is not seen.");
+  }
+  return true;
+}
+
+bool wire_ring_buffers(const iovec* buffers, unsigned count) {
+  return buffers == nullptr || std::all_of(buffers, buffers + count, [](const iovec& buffer) {
+           return wire(buffer.iov_base, buffer.iov_len, "io_uring_register()");
+         });
+}
+
+HOOK(int, mlock, (const void* start, size_t size)) {
+  return wire(start, size, "mlock()") ? NEXT(mlock)(start, size) : fail(ENOMEM);
+}
+HOOK(int, mlock2, (const void* start, size_t size, unsigned flags)) {
+  return wire(start, size, "mlock2()") ? NEXT(mlock2)(start, size, flags) : fail(ENOMEM);
+}
+HOOK(int, mlockall, (int flags)) {
+  if (!has_job()) return NEXT(mlockall)(flags);
+  static std::atomic<bool> said;
+  say_once(said, "refused mlockall(): nothing could be paged. Lock single buffers with mlock().");
+  return fail(ENOMEM);
+}
+
+#define HOOK_AIO(name)                                                 \
+  HOOK(int, name, (aiocb * request)) {                                 \
+    return wire_request(request) ? NEXT(name)(request) : fail(EAGAIN); \
+  }
+HOOK_AIO(aio_read)
+HOOK_AIO(aio_read64)
+HOOK_AIO(aio_write)
+HOOK_AIO(aio_write64)
+
+#define HOOK_AIO_SYNC(name)                                                                       \
+  HOOK(int, name, (int operation, aiocb* request)) {                                              \
+    return wire(request, sizeof *request, "aio") ? NEXT(name)(operation, request) : fail(EAGAIN); \
+  }
+HOOK_AIO_SYNC(aio_fsync)
+HOOK_AIO_SYNC(aio_fsync64)
+
+#define HOOK_AIO_LIST(name)                                                        \
+  HOOK(int, name, (int mode, aiocb* const* list, int count, sigevent* event)) {    \
+    const bool wired = std::all_of(list, list + std::max(count, 0), wire_request); \
+    return wired ? NEXT(name)(mode, list, count, event) : fail(EAGAIN);            \
+  }
+HOOK_AIO_LIST(lio_listio)
+HOOK_AIO_LIST(lio_listio64)
+
+// The kernel writes to these mutexes by itself, as when their owner dies.
+HOOK(int, pthread_mutex_init, (pthread_mutex_t * mutex, const pthread_mutexattr_t* attributes)) {
+  if (is_managed(mutex) && attributes != nullptr) {
+    int robustness = 0, protocol = 0;
+    pthread_mutexattr_getrobust(attributes, &robustness);
+    pthread_mutexattr_getprotocol(attributes, &protocol);
+    const bool shared_with_kernel =
+        robustness == PTHREAD_MUTEX_ROBUST || protocol == PTHREAD_PRIO_INHERIT;
+    if (shared_with_kernel && !wire(mutex, sizeof(pthread_mutex_t), "a robust mutex"))
+      return ENOMEM;
+  }
+  return NEXT(pthread_mutex_init)(mutex, attributes);
+}
+
+// The kernel writes signal frames to a stack, so a stack cannot be brought back by a signal.
+
+HOOK(int, pthread_attr_setstack, (pthread_attr_t * attributes, void* start, size_t size)) {
+  if (!wire(start, size, "a thread's stack")) return ENOMEM;
+  return NEXT(pthread_attr_setstack)(attributes, start, size);
+}
+
+HOOK(void, makecontext, (ucontext_t * context, void (*body)(), int count, ...)) {
+  wire_or_stop(context->uc_stack.ss_sp, context->uc_stack.ss_size, "a coroutine's stack");
+  wire_or_stop(context, sizeof *context, "a coroutine's context");
+  sigdelset(&context->uc_sigmask, SIGSEGV);
+  std::array<long, 16> words{};
+  va_list arguments;
+  va_start(arguments, count);
+  for (int index = 0; index < std::min<int>(count, words.size()); ++index) {
+    words[index] = va_arg(arguments, long);
+  }
+  va_end(arguments);
+  std::apply([&](auto... word) { NEXT(makecontext)(context, body, count, word...); }, words);
+}
+
+}  // namespace ebbtide::preload

@@ -1,0 +1,47 @@
+// dlsym() and dlopen(), by which a program could reach libc without passing our hooks.
+#include <dlfcn.h>
+
+#include "preload/hooks/drivers.hpp"
+#include "preload/support/hook.hpp"
+#include "preload/support/job.hpp"
+#include "preload/support/messages.hpp"
+
+namespace ebbtide::preload {
+namespace {
+
+// ctypes.CDLL("libc.so.6") and the like ask one library for a function. They get our hook for it.
+__attribute__((noinline)) void* look_up_in_library(void* handle, const char* name) {
+  void* function = look_up(handle, name);
+  if (function == nullptr) return nullptr;
+  if (!is_replaced(name, function)) return redirect_driver_call(name, function);
+  // Ask this library, since the first definition in the process may be the caller's own wrapper.
+  return look_up(dlopen(library_path(), RTLD_LAZY | RTLD_NOLOAD), name);
+}
+
+__attribute__((noinline)) void warn_of_deep_binding(const char* path) {
+  if (path == nullptr || !has_job()) return;
+  static std::atomic<bool> said;
+  Text words;
+  words << "warning: " << path
+        << " is loaded with RTLD_DEEPBIND, and so passes the pager by: its memory is not paged, "
+           "and its system calls fail on paged memory. Load it without that flag.";
+  say_once(said, words.c_str());
+}
+
+}  // namespace
+
+// libc interprets the two pseudo-handles by the return address, so this must end in a tail call.
+EXPORT(void*, dlsym, (void* handle, const char* name))
+void* hook_dlsym(void* handle, const char* name) {
+  const LookUp find =
+      handle == RTLD_NEXT || handle == RTLD_DEFAULT ? libc_dlsym() : &look_up_in_library;
+  return find(handle, name);
+}
+
+// libc uses the search path of the caller, so this too must end in a tail call.
+HOOK(void*, dlopen, (const char* path, int flags)) {
+  if ((flags & RTLD_DEEPBIND) != 0) warn_of_deep_binding(path);
+  return NEXT(dlopen)(path, flags);
+}
+
+}  // namespace ebbtide::preload

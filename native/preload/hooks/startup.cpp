@@ -1,0 +1,36 @@
+// The library's constructor. It prepares the process to join its job later (process/join.hpp).
+#include "preload/hooks/startup.hpp"
+
+#include <dlfcn.h>
+
+#include "ledger/ledger.hpp"
+#include "ledger/protocol.hpp"
+#include "preload/engine/arena.hpp"
+#include "preload/signals/threads.hpp"
+#include "preload/support/hook.hpp"
+#include "preload/support/job.hpp"
+#include "preload/support/libc_code.hpp"
+
+namespace ebbtide::preload {
+namespace {
+
+void prepare_for_job(const JobReference& job) {
+  Ledger::greet(job.path, job.inode);
+  find_libc_code();
+  remember_preload_path();
+  record_process_id();
+  install_signal_handlers();
+  register_thread();
+  install_fork_handlers();
+  smallest_managed = job.smallest_managed;
+}
+
+__attribute__((constructor)) void start_up() {
+  sys::gate = reinterpret_cast<sys::Gate>(look_up(RTLD_NEXT, "syscall"));
+  resolve_hooks();
+  if (read_job_variable()) prepare_for_job(job_reference());
+  finish_startup();
+}
+
+}  // namespace
+}  // namespace ebbtide::preload

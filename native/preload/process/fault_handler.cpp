@@ -1,0 +1,41 @@
+#include "preload/process/fault_handler.hpp"
+
+#include <ucontext.h>
+
+#include "preload/budget/growth_timer.hpp"
+#include "preload/engine/arena.hpp"
+#include "preload/engine/engine.hpp"
+#include "preload/engine/failures.hpp"
+#include "preload/signals/actions.hpp"
+#include "preload/signals/frames.hpp"
+
+namespace ebbtide::preload {
+namespace {
+
+thread_local constinit FaultingThread faulting_thread{};
+
+// False if the signal is not the engine's. The kernel gives a handler fresh floating-point state
+// and puts back the thread's, so only errno is left to keep.
+bool serve(const siginfo_t& info, const ucontext_t& context) {
+  const sys::KeepErrno keep;
+  if (serve_growth_timer(info)) return true;
+  if (info.si_code <= 0 || !is_managed(info.si_addr)) return false;
+  require_registered();
+  std::optional<Access> access;
+  if (const std::optional<bool> wrote = was_write(context)) {
+    access = *wrote ? Access::kWrite : Access::kRead;
+  }
+  bool served = false;
+  require(engine().residency.fault(address_of(info.si_addr), access, faulting_thread, served));
+  return served;
+}
+
+}  // namespace
+
+void on_fault(int, siginfo_t* info, void* raw_context) {
+  auto* context = static_cast<ucontext_t*>(raw_context);
+  ensure_signal_stack(*context);
+  if (!serve(*info, *context)) pass_on_segv(info, context, IS_CALLED_BY_KERNEL(raw_context));
+}
+
+}  // namespace ebbtide::preload

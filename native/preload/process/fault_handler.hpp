@@ -1,0 +1,12 @@
+// The SIGSEGV handler. It serves faults on paged memory and the growth timers, and passes any other
+// SIGSEGV on to the program.
+#pragma once
+
+#include <csignal>
+
+namespace ebbtide::preload {
+
+// It takes the residency lock, so it must run with every signal blocked.
+void on_fault(int signal, siginfo_t* info, void* context);
+
+}  // namespace ebbtide::preload

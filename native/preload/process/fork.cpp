@@ -1,0 +1,94 @@
+#include "preload/process/fork.hpp"
+
+#include <algorithm>
+
+#include "platform/signals.hpp"
+#include "preload/budget/growth_timer.hpp"
+#include "preload/budget/monitor.hpp"
+#include "preload/engine/arena.hpp"
+#include "preload/engine/engine.hpp"
+#include "preload/engine/failures.hpp"
+#include "preload/memory/heap.hpp"
+#include "preload/memory/regions.hpp"
+#include "preload/process/join.hpp"
+#include "preload/signals/deferral.hpp"
+#include "preload/signals/stacks.hpp"
+#include "preload/support/job.hpp"
+
+extern "C" {
+void lock_streams() __asm__("_IO_list_lock");
+void unlock_streams() __asm__("_IO_list_unlock");
+void reset_streams_lock() __asm__("_IO_list_resetlock");
+}
+
+namespace ebbtide::preload {
+namespace {
+
+// Both belong to the holder of the join lock.
+KernelMask mask_before_fork = 0;
+Status prepared;
+
+// Returns the mask to set once nothing is held.
+KernelMask unlock_all() {
+  if (has_joined()) {
+    heap().lock().unlock();
+    regions().lock().unlock();
+    resume_growth_timers();
+  }
+  const KernelMask mask = mask_before_fork;
+  join_lock().unlock();
+  return mask;
+}
+
+}  // namespace
+
+void prepare_fork() {
+  // fork() would take this lock after ours, and its holder may be waiting for a thread that faults.
+  lock_streams();
+  // No handler may run while the locks below are held, since it could fork or allocate.
+  const KernelMask mask = sys::block_signals(kAllButFaults);
+  join_lock().lock();
+  mask_before_fork = mask;
+  if (!has_joined()) return;
+  suspend_growth_timers();
+  regions().lock().lock();
+  heap().lock().lock();
+  sys::block_signals(mask_of(SIGSEGV));
+  require_registered();
+  heap().before_fork();
+  // A Python child soon copies part of its parent's objects, just by counting references.
+  const Row& row = engine().residency.row();
+  const std::int64_t unpageable = std::max(row.other_bytes.load(), row.forked_bytes.load());
+  prepared = engine().residency.before_fork(std::min<std::int64_t>(unpageable / 8, 32 * kMiB));
+}
+
+void finish_fork_in_parent() {
+  if (has_joined()) engine().residency.after_fork_in_parent();
+  const KernelMask mask = unlock_all();
+  unlock_streams();
+  sys::set_signal_mask(mask);
+}
+
+void finish_fork_in_child() {
+  record_process_id();
+  restart_deferral_in_child();
+  SignalStack::release_others();
+  if (has_joined()) {
+    ++engine().fork_generation;
+    require(prepared);
+    require(engine().fork_mark.set());
+    engine().residency.after_fork_in_child();
+    heap().after_fork_in_child();
+    budget_monitor().reset_in_child();
+    ++engine().ledger.totals().processes;
+  }
+  const KernelMask mask = unlock_all();
+  reset_streams_lock();
+  sys::set_signal_mask(mask);
+}
+
+void restart_threads_in_child() {
+  if (has_joined()) budget_monitor().restart_in_child();
+}
+
+}  // namespace ebbtide::preload

@@ -1,0 +1,165 @@
+#include "preload/signals/actions.hpp"
+
+#include <array>
+#include <atomic>
+
+#include "preload/signals/deferral.hpp"
+#include "preload/signals/delivery.hpp"
+#include "preload/signals/frames.hpp"
+#include "preload/signals/masks.hpp"
+#include "preload/signals/stacks.hpp"
+#include "preload/support/hook.hpp"
+#include "preload/support/job.hpp"
+
+namespace ebbtide::preload {
+namespace {
+
+// Each change goes to a fresh entry, so that readers need no lock.
+class ProgramAction {
+ public:
+  KernelAction get() const { return entries_[current_]; }
+  void set(const KernelAction& action) {
+    const std::size_t entry = ++written_ % entries_.size();
+    entries_[entry] = action;
+    entries_[entry].mask &= ~kUnblockable;
+    current_ = entry;
+  }
+
+ private:
+  std::array<KernelAction, 16> entries_{};
+  std::atomic<std::size_t> written_{0};
+  std::atomic<std::size_t> current_{0};
+};
+
+// For SIGSEGV this is the program's action. For any other signal it is the last one that named a
+// function. The kernel knows whether that still applies, and a signal that is already on its way
+// always finds a function here.
+constinit std::array<ProgramAction, kLastSignal + 1> program_actions;
+std::atomic<bool> has_taken_over{false};
+
+bool is_function(sighandler_t handler) { return handler != SIG_DFL && handler != SIG_IGN; }
+
+sighandler_t as_plain(SignalHandler handler) {
+  return reinterpret_cast<sighandler_t>(reinterpret_cast<void*>(handler));
+}
+
+Delivery delivery_of(int signal, const KernelAction& action, const ucontext_t& context) {
+  KernelMask mask = (mask_at_arrival(context) | action.mask) & ~mask_of(SIGSEGV);
+  if ((action.flags & SA_NODEFER) == 0) mask |= mask_of(signal);
+  return {signal, action.handler, (action.flags & SA_ONSTACK) != 0, mask};
+}
+
+// For when another handler chains to ours, so that there is no frame to defer or to move.
+void call_in_place(int signal, siginfo_t* info, void* context) {
+  const sighandler_t handler = program_actions[signal].get().handler;
+  if (!is_function(handler)) return;
+  reinterpret_cast<SignalHandler>(reinterpret_cast<void*>(handler))(signal, info, context);
+}
+
+// The wrapper of all the program's handlers. It runs with every signal but SIGSEGV blocked.
+void on_signal(int signal, siginfo_t* info, void* raw_context) {
+  if (!IS_CALLED_BY_KERNEL(raw_context)) return call_in_place(signal, info, raw_context);
+  auto* context = static_cast<ucontext_t*>(raw_context);
+  ensure_signal_stack(*context);
+  const Delivery delivery = delivery_of(signal, program_actions[signal].get(), *context);
+  if (!defer(delivery, *info, *context)) deliver(delivery, info, context);
+}
+
+// Few other programs handle SIGURG at all, and Go's runtime does it in just this way.
+bool is_from_go(int signal, const KernelAction& action) {
+  constexpr unsigned long kFlags = SA_SIGINFO | SA_ONSTACK | SA_RESTART;
+  constexpr KernelMask kStandardSignals = mask_of(kCancelSignal) - 1;
+  return signal == SIGURG && (action.flags & kFlags) == kFlags &&
+         (action.mask & kStandardSignals) == kStandardSignals;
+}
+
+// Keeps the program's action, and returns the one that the kernel gets in its place.
+KernelAction wrap(int signal, KernelAction action) {
+  // The child of a vfork shares our memory, and sets handlers that are not its parent's.
+  if (!is_function(action.handler) || is_wrapper(action.handler) || signal == kCancelSignal ||
+      signal == kSetuidSignal || is_vfork_child()) {
+    action.mask &= ~mask_of(SIGSEGV);
+    return action;
+  }
+  if (is_from_go(signal, action)) leave_handlers_on_our_stacks();
+  program_actions[signal].set(action);
+  return {as_plain(on_signal), action.flags | SA_SIGINFO, action.restorer, kAllButFaults};
+}
+
+// Turns the kernel's action back into the one that the program set. SA_RESETHAND may have taken
+// away the wrapper, and left its flags and mask.
+KernelAction unwrap(KernelAction found, const KernelAction& kept) {
+  const bool is_wrapped = is_wrapper(found.handler);
+  if (!is_wrapped && found.mask != kAllButFaults) return found;
+  if (is_wrapped) found.handler = kept.handler;
+  if ((kept.flags & SA_SIGINFO) == 0) found.flags &= ~static_cast<unsigned long>(SA_SIGINFO);
+  found.mask = kept.mask;
+  return found;
+}
+
+}  // namespace
+
+void take_over_signals(ActionSetter set_by_libc, SignalHandler on_segv) {
+  KernelAction earlier{};
+  const KernelAction ours{as_plain(on_segv), SA_SIGINFO | SA_ONSTACK | SA_RESTART, nullptr,
+                          kAllButFaults | mask_of(SIGSEGV)};
+  set_by_libc(SIGSEGV, &ours, &earlier);
+  program_actions[SIGSEGV].set(earlier);
+  has_taken_over = true;
+  // Other libraries' constructors have run before ours.
+  for (int signal = 1; signal <= kLastSignal; ++signal) {
+    if (signal != SIGSEGV) wrap_installed_handler(signal);
+  }
+  unblock_inherited_segv();
+}
+
+bool has_taken_over_signals() { return has_taken_over; }
+
+int change_action(ActionSetter set, int signal, const KernelAction* action, KernelAction* old) {
+  if (signal < 1 || signal > kLastSignal) return fail(EINVAL);
+  // Both are copied here, because the program's may be paged out when the kernel needs them.
+  KernelAction wanted = action != nullptr ? *action : KernelAction{};
+  KernelAction previous{};
+  const KernelAction kept = program_actions[signal].get();
+  const bool wraps = has_taken_over;
+  if (wraps && signal == SIGSEGV) {
+    if (action != nullptr && !is_vfork_child()) program_actions[signal].set(wanted);
+    previous = kept;
+  } else {
+    if (wraps && action != nullptr) wanted = wrap(signal, wanted);
+    if (set(signal, action != nullptr ? &wanted : nullptr, &previous) != 0) return -1;
+    if (wraps) previous = unwrap(previous, kept);
+  }
+  if (old != nullptr) *old = previous;
+  return 0;
+}
+
+void wrap_installed_handler(int signal) {
+  const std::optional<KernelAction> found = sys::signal_action(signal);
+  if (found && is_function(found->handler)) sys::set_signal_action(signal, wrap(signal, *found));
+}
+
+bool is_wrapper(sighandler_t handler) { return handler == as_plain(on_signal); }
+
+void ensure_signal_stack(ucontext_t& context) {
+  if (context.uc_stack.ss_size != 0) return;
+  if (const SignalStack* stack = SignalStack::ensure()) context.uc_stack = stack->for_kernel();
+}
+
+void pass_on_segv(siginfo_t* info, ucontext_t* context, bool is_called_by_kernel) {
+  if (const std::optional<Delivery> deferred = take_deferred(*info, *context)) {
+    return deliver(*deferred, info, context);
+  }
+  const KernelAction action = program_actions[SIGSEGV].get();
+  const bool was_sent = info->si_code <= 0;
+  if (action.handler == SIG_IGN && was_sent) return;
+  if (!is_function(action.handler) ||
+      (!was_sent && HandlerMask::is_handling_crash(context->uc_sigmask))) {
+    return crash(info, context);
+  }
+  if (!is_called_by_kernel) return call_in_place(SIGSEGV, info, context);
+  if ((action.flags & SA_RESETHAND) != 0) program_actions[SIGSEGV].set({});
+  deliver(delivery_of(SIGSEGV, action, *context), info, context);
+}
+
+}  // namespace ebbtide::preload

@@ -1,0 +1,53 @@
+// The frame that the kernel builds for a signal handler: reading it, and moving it to another
+// stack. This is all that the signal code knows of the processor.
+#pragma once
+
+#include <ucontext.h>
+
+#include <csignal>
+#include <optional>
+
+#include "base/units.hpp"
+#include "platform/signals.hpp"
+
+namespace ebbtide::preload {
+
+#ifdef __x86_64__
+inline constexpr bool kMovesFrames = true;
+#else
+inline constexpr bool kMovesFrames = false;
+#endif
+
+// For a handler to ask whether the kernel called it, rather than another handler that chains to it.
+#define IS_CALLED_BY_KERNEL(context) \
+  (!::ebbtide::preload::kMovesFrames || __builtin_dwarf_cfa() == (context))
+
+// Gives nothing if the processor does not tell.
+std::optional<bool> was_write(const ucontext_t& context);
+// Whether the signal seems to have ended a system call with EINTR.
+bool interrupted_a_system_call(const ucontext_t& context);
+// Where the kernel would start a frame on the interrupted stack, below its red zone.
+Address free_stack_top(const ucontext_t& context);
+
+// The frame of a handler that the kernel has started at the top of an alternate stack.
+class SignalFrame {
+ public:
+  using Entry = void (*)(int, siginfo_t*, ucontext_t*, sighandler_t, KernelMask);
+
+  SignalFrame(siginfo_t* info, ucontext_t* context, Range stack);
+
+  Address start() const { return range_.start; }
+  // The same frame as it would lie below `top`. Nothing is copied yet.
+  SignalFrame below(Address top) const;
+  void copy_to(const SignalFrame& other) const;
+  // Calls `entry` on this frame as the kernel would, so that its return ends the signal and
+  // unwinders find their way through.
+  [[noreturn]] void enter(Entry entry, int signal, sighandler_t handler, KernelMask mask) const;
+
+ private:
+  Range range_;
+  Address info_;
+  Address context_;
+};
+
+}  // namespace ebbtide::preload
