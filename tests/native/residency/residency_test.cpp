@@ -165,25 +165,33 @@ TEST_CASE("a random gather keeps its memory while subpages are written behind") 
   CHECK(pager.verdict() == "sound");
 }
 
-// Has `action` run in the middle of the engine's next transfer, while its page is busy.
-struct Interruption {
-  explicit Interruption(std::function<void()> once) {
-    action = std::move(once);
+// While it lives, `before` sees the number of each of the engine's system calls. If that returns
+// false, the call fails.
+class Interceptor {
+ public:
+  explicit Interceptor(std::function<bool(long)> before) {
+    before_ = std::move(before);
     sys::gate = &gate;
   }
-  ~Interruption() { sys::gate = &syscall; }
+  ~Interceptor() { sys::gate = &syscall; }
 
+ private:
   static long gate(long number, ...) {
     std::va_list list;
     va_start(list, number);
     std::array<long, 6> words{};
     for (long& word : words) word = va_arg(list, long);
     va_end(list);
-    if ((number == SYS_pread64 || number == SYS_pwrite64) && action) std::exchange(action, {})();
+    if (!before_(number)) {
+      errno = EIO;
+      return -1;
+    }
     return syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
   }
-  static inline std::function<void()> action;
+  static inline std::function<bool(long)> before_;
 };
+
+bool is_transfer(long call) { return call == SYS_pread64 || call == SYS_pwrite64; }
 
 TEST_CASE("a block that is freed while its page is busy gives up every slot") {
   for (const bool in_subpages : {false, 4 * sys::page_size() <= kPagerPage}) {
@@ -193,11 +201,15 @@ TEST_CASE("a block that is freed while its page is busy gives up every slot") {
     pager.engine.occupancy().occupy(block);
     write_each_page(toucher, block);
     if (in_subpages) REQUIRE(walk_until_split(pager, toucher, block));
-    const Interruption interruption([&] {
-      pager.engine.occupancy().release(block);
-      static_cast<void>(pager.engine.stats());
+    bool is_freed = false;
+    const Interceptor interceptor([&](long call) {
+      if (is_transfer(call) && !std::exchange(is_freed, true)) {
+        pager.engine.occupancy().release(block);
+        static_cast<void>(pager.engine.stats());
+      }
+      return true;
     });
-    for (Address page = block.start; Interruption::action; page += kPagerPage) {
+    for (Address page = block.start; !is_freed; page += kPagerPage) {
       std::uint64_t word = 0;
       static_cast<void>(toucher.read(page + kPagerPage / 2, word));
     }
@@ -282,32 +294,6 @@ TEST_CASE("threads lose no update, whatever is freed, pinned, zeroed, split or p
   CHECK(pager.verdict() == "sound");
 }
 
-// Fails the engine's calls from the Nth on, for as long as it lives.
-struct Saboteur {
-  Saboteur(int nth, int count) {
-    calls_left = nth;
-    failures_left = count;
-    sys::gate = &gate;
-  }
-  ~Saboteur() { sys::gate = &syscall; }
-
-  static long gate(long number, ...) {
-    std::va_list list;
-    va_start(list, number);
-    std::array<long, 6> words{};
-    for (long& word : words) word = va_arg(list, long);
-    va_end(list);
-    const bool can_fail = number == SYS_mmap || number == SYS_mremap || number == SYS_mprotect ||
-                          number == SYS_pread64 || number == SYS_pwrite64;
-    if (can_fail && calls_left-- <= 0 && failures_left-- > 0) {
-      errno = EIO;
-      return -1;
-    }
-    return syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
-  }
-  static inline int calls_left, failures_left;
-};
-
 TEST_CASE("a failed mapping, read or write loses nothing, in whole pages or in subpages") {
   if (4 * sys::page_size() > kPagerPage) return;
   Pager pager(32);
@@ -321,8 +307,12 @@ TEST_CASE("a failed mapping, read or write loses nothing, in whole pages or in s
   for (const bool in_subpages : {false, true}) {
     if (in_subpages) REQUIRE(walk_until_split(pager, toucher, block));
     for (int nth = 0; nth < 40; ++nth) {
-      const Saboteur saboteur(nth, nth % 2 == 0 ? 1 : 6);
-      while (Saboteur::failures_left > 0) {
+      int calls_left = nth, failures_left = nth % 2 == 0 ? 1 : 6;
+      const Interceptor interceptor([&](long call) {
+        const bool maps = call == SYS_mmap || call == SYS_mremap || call == SYS_mprotect;
+        return !((maps || is_transfer(call)) && calls_left-- <= 0 && failures_left-- > 0);
+      });
+      while (failures_left > 0) {
         const Address address = block.start + random() % (block.size / 4096) * 4096 + 8;
         const PinRequest request{{address, 8}, Access::kRead};
         const std::uint64_t word = random();
