@@ -1,7 +1,8 @@
-// What a device of the library needs beyond its memory: streams, events, copies and host memory.
+// What a library device needs beyond its memory: streams, events, copies and host memory.
 //
-// Any thread may make any of these calls at any time, so a driver selects its own context, and
-// gives the thread its previous one back. describe() explains the failures.
+// Any thread may make any of these calls at any time, so a driver selects its own context, and then
+// restores the thread's previous one. A driver's locks come after the device's lock and the
+// residency lock. No call is signal-safe.
 #pragma once
 
 #include <memory>
@@ -19,10 +20,10 @@ using NativeEvent = std::uintptr_t;
 enum class CopyKind : std::uint8_t { kToDevice, kToHost, kWithinDevice };
 
 struct DriverTraits {
-  std::size_t page_size = 2 * kMiB;           // what a device gets unless it asks
+  std::size_t page_size = 2 * kMiB;  // the default for a device
   std::size_t smallest_page_size = 2 * kMiB;  // both are powers of two
   std::size_t alignment = 512;                // of every block
-  std::size_t padding = 0;                    // that kernels may touch after a block
+  std::size_t padding = 0;  // bytes that kernels may touch after a block
   bool host_addressable = false;              // the processor can use pinned addresses
   int dlpack_device_type = 0;                 // a DLDeviceType; 0 for none
 };
@@ -39,7 +40,7 @@ class Driver {
   Driver() = default;
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
-  // Gives back every frame, attached or not, and the space. No stream has work left on them.
+  // Releases the space and every frame, attached or not. No stream may have work left on them.
   virtual ~Driver() = default;
 
   virtual DriverTraits traits() const = 0;
@@ -48,12 +49,12 @@ class Driver {
   virtual Status reserve(const MemoryPlan& plan) = 0;
   // A page is parked only once the host has seen the end of all work that pinned it.
   virtual Backend& memory() = 0;
-  // A failure of this driver or its memory in words, naming the library.
+  // Describes a failure of this driver or of its memory, and names the vendor's library.
   virtual std::string describe(Status status) = 0;
-  // Whether that failure means that the device has no memory left.
+  // Says whether the failure means that the device has no memory left.
   virtual bool is_out_of_memory(Status) { return false; }
 
-  // Page-aligned, and page-locked where copies need that.
+  // The memory is page-aligned, and page-locked where copies need that.
   virtual Status allocate_host(std::size_t size, std::byte*& memory) = 0;
   virtual void free_host(std::byte* memory, std::size_t size) = 0;
 
@@ -65,18 +66,18 @@ class Driver {
   // Makes the stream's later work wait for the event.
   virtual Status order_after(NativeStream stream, NativeEvent event) = 0;
 
-  // An event, new or recycled, that completes with the work queued on the stream so far.
+  // Gives an event, new or recycled, that completes with the work queued on the stream so far.
   virtual Status record(NativeStream stream, NativeEvent& event) = 0;
   virtual Status query(NativeEvent event, bool& complete) = 0;
-  // Blocks the calling thread. May return early: the caller queries again.
+  // Blocks the calling thread. It may return early, so the caller must query again.
   virtual Status wait(NativeEvent event) = 0;
   virtual void recycle(NativeEvent event) = 0;
-  // Waits for the work of streams whose handles are not known, where there can be any.
+  // Waits for every stream, including those whose handles are not known, if there can be any.
   virtual Status wait_for_all_streams() { return {}; }
 };
 
-// The driver of device `index` of a kind: "cuda:0" is ("cuda", 0). On failure null, and `why` says
-// what is missing. With a driver, a `why` that is not empty is a warning for the user.
+// Opens device `index` of a kind: "cuda:0" is ("cuda", 0). On failure it returns null, and `why`
+// says what is missing. On success, a `why` that is not empty is a warning for the user.
 std::unique_ptr<Driver> open_driver(std::string_view kind, int index, std::string& why);
 
 }  // namespace ebbtide

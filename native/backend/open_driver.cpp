@@ -1,3 +1,4 @@
+// Chooses a driver by name. Only this file knows both the host's and the accelerators' drivers.
 #include "backend/accelerator/accelerator_driver.hpp"
 #include "backend/accelerator/gmem_backend.hpp"
 #include "backend/host/host_driver.hpp"
@@ -5,7 +6,7 @@
 namespace ebbtide {
 namespace {
 
-// The host's streams and copies, over memory that an NPU shares.
+// This driver has the host's streams and copies, over memory that is shared with an NPU.
 class GmemDriver final : public HostDriver {
  public:
   std::string probe() { return backend_.probe(); }
@@ -41,8 +42,8 @@ std::unique_ptr<Driver> open_gmem(std::string& why) {
 std::unique_ptr<Driver> open_driver(std::string_view kind, int index, std::string& why) {
   if (kind == "host" && index == 0) return std::make_unique<HostDriver>();
   if (kind == "gmem" && index == 0) return open_gmem(why);
-  if (kind == "cuda" && index >= 0) return drive(connect_cuda(index, why), why);
-  if (kind == "ascend" && index >= 0) return drive(connect_ascend(index, why), why);
+  if (kind == "cuda" && index >= 0) return make_driver(connect_cuda(index, why), why);
+  if (kind == "ascend" && index >= 0) return make_driver(connect_ascend(index, why), why);
   why = "there is no such device; the kinds are host, cuda:N, ascend:N and gmem";
   return nullptr;
 }

@@ -8,7 +8,8 @@
 namespace ebbtide::pool {
 
 bool AddressMap::grow(std::size_t count) {
-  constexpr std::size_t kFirstSlots = 4096;  // sparse, so a small pool's probes rarely collide
+  // The table starts sparse, so that a small pool's probes rarely collide.
+  constexpr std::size_t kFirstSlots = 4096;
   if (count > std::numeric_limits<SegmentId>::max()) return false;
   AddressMap larger;
   if (!larger.slots_.grow(std::max(kFirstSlots, std::bit_ceil(2 * (size_ + count))))) return false;

@@ -1,11 +1,14 @@
-// From the start of a live block to its segment.
+// A hash table from the start of a live block to its segment. It has no lock.
 #pragma once
+
+#include <cassert>
 
 #include "pool/segments.hpp"
 
 namespace ebbtide::pool {
 
-// Linear probing, at most half full. Removal closes its gap, so churn leaves no tombstones.
+// The table uses linear probing and is at most half full. A removal shifts later entries back, so
+// there are no tombstones.
 class AddressMap {
  public:
   // Makes `count` calls of insert() safe.
@@ -13,8 +16,9 @@ class AddressMap {
     return count <= slots_.size() / 2 - size_ || grow(count);
   }
 
-  // `start` is absent.
+  // `start` must not be in the table.
   void insert(Address start, SegmentId id) {
+    assert(size_ < slots_.size() / 2 && find(start) == kNone);
     slots_[probe(start)] = {start, id};
     ++size_;
   }
@@ -28,7 +32,7 @@ class AddressMap {
     const SegmentId id = slots_[gap].id;
     if (id == kNone) return kNone;
     for (std::size_t at = wrap(gap + 1); slots_[at].id != kNone; at = wrap(at + 1)) {
-      const bool probed_past_gap = wrap(at - home(slots_[at].start)) >= wrap(at - gap);
+      const bool probed_past_gap = wrap(at - ideal_slot(slots_[at].start)) >= wrap(at - gap);
       if (probed_past_gap) {
         slots_[gap] = slots_[at];
         gap = at;
@@ -45,21 +49,21 @@ class AddressMap {
  private:
   struct Slot {
     Address start;
-    SegmentId id;  // kNone: empty
+    SegmentId id;  // kNone marks an empty slot
   };
 
   std::size_t wrap(std::size_t index) const { return index & (slots_.size() - 1); }
 
   // Blocks sit at regular strides, and one multiplication alone clusters some strides badly.
-  std::size_t home(Address start) const {
+  std::size_t ideal_slot(Address start) const {
     constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
     const std::uint64_t mixed = start * kGoldenRatio;
     return wrap(((mixed ^ (mixed >> 32)) * kGoldenRatio) >> 32);
   }
 
-  // The slot that has `start`, or the empty one where it belongs.
+  // Returns the slot that holds `start`, or the empty slot where it would go.
   std::size_t probe(Address start) const {
-    std::size_t at = home(start);
+    std::size_t at = ideal_slot(start);
     while (slots_[at].id != kNone && slots_[at].start != start) at = wrap(at + 1);
     return at;
   }

@@ -1,23 +1,23 @@
-// The pool's invariant, as code.
+// Checks the pool's invariant.
 #include "pool/pool.hpp"
 
 namespace ebbtide {
 
 using pool::kNone;
-using pool::kVacantLane;
+using pool::kOutsideSlabs;
 using pool::Segment;
 using pool::State;
 
-// The tiling goes first: the other checks walk its links.
+// The address order is checked first, because the other checks follow its links.
 const char* Pool::check() const {
-  if (const char* broken = check_tiling()) return broken;
+  if (const char* broken = check_address_order()) return broken;
   if (const char* broken = check_totals()) return broken;
   if (const char* broken = check_slabs()) return broken;
   if (const char* broken = check_size_indexes()) return broken;
   return uses_.check(segments_);
 }
 
-const char* Pool::check_tiling() const {
+const char* Pool::check_address_order() const {
   Address covered = space_.start;
   std::size_t count = 0;
   SegmentId previous = kNone;
@@ -30,7 +30,7 @@ const char* Pool::check_tiling() const {
     if (segment.range.empty() || segment.range.size % granule_ != 0) {
       return "a segment is not a whole number of granules";
     }
-    if (segment.state == State::kFree && segments_.free_below(id)) {
+    if (segment.state == State::kFree && segments_.can_merge_previous(id)) {
       return "free neighbours are not merged";
     }
     if (segment.state != State::kLive &&
@@ -48,7 +48,7 @@ const char* Pool::check_totals() const {
   PoolStats found;
   for (SegmentId id = segments_.first(); id != kNone; id = segments_[id].next) {
     const Segment& segment = segments_[id];
-    if (segment.lane != kVacantLane) found.total_bytes += segment.range.size;
+    if (segment.subpool != kOutsideSlabs) found.total_bytes += segment.range.size;
     if (segment.state == State::kHeld) found.held_bytes += segment.range.size;
     if (segment.state != State::kLive) continue;
     if (live_.find(segment.range.start) != id) return "a live block is not in the address map";
@@ -68,30 +68,34 @@ const char* Pool::check_totals() const {
 }
 
 const char* Pool::check_slabs() const {
-  std::size_t opened = 0;
+  std::size_t started = 0;
   for (SegmentId id = segments_.first(); id != kNone; id = segments_[id].next) {
     const Segment& segment = segments_[id];
-    if (segment.lane == kVacantLane) {
-      if (segment.state != State::kFree || segment.opens_slab) return "vacant space is in use";
-    } else if (segment.opens_slab) {
-      ++opened;
-    } else if (!segments_.joined(segment.previous, id)) {
-      return "a segment is not in its slab's lane";
+    if (segment.subpool == kOutsideSlabs) {
+      if (segment.state != State::kFree || segment.starts_slab) {
+        return "space outside the slabs is in use";
+      }
+    } else if (segment.starts_slab) {
+      ++started;
+    } else if (!segments_.in_same_slab(segment.previous, id)) {
+      return "a segment is not in its slab's subpool";
     }
   }
   std::size_t listed = 0;
   for (SegmentId id = newest_slab_; id != kNone; id = segments_[id].next_slab) {
-    if (!segments_.in_range(id) || !segments_[id].opens_slab || ++listed > opened) {
+    if (!segments_.in_range(id) || !segments_[id].starts_slab || ++listed > started) {
       return "the list of slabs has a bad link";
     }
   }
-  return listed == opened && opened == stats_.slabs ? nullptr : "a slab was lost";
+  return listed == started && started == stats_.slabs ? nullptr : "a slab was lost";
 }
 
 const char* Pool::check_size_indexes() const {
   std::size_t indexed = 0;
-  for (Lane lane = 0; lane < free_by_lane_.size(); ++lane) {
-    if (const char* broken = free_by_lane_[lane].check(segments_, lane, indexed)) return broken;
+  for (Subpool subpool = 0; subpool < free_by_subpool_.size(); ++subpool) {
+    if (const char* broken = free_by_subpool_[subpool].check(segments_, subpool, indexed)) {
+      return broken;
+    }
   }
   std::size_t free_segments = 0;
   for (SegmentId id = segments_.first(); id != kNone; id = segments_[id].next) {

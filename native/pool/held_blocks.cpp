@@ -1,4 +1,4 @@
-// Blocks that are freed while a stream may still touch them wait here for its work to pass.
+// A block that is freed while a stream may still touch it is held until that work has finished.
 #include <utility>
 
 #include "pool/pool_inline.hpp"
@@ -36,7 +36,7 @@ void Pool::order_after(StreamId waiter, StreamPoint point) {
   UseId next = uses_.oldest(point.stream);
   while (next != kNone && uses_[next].until.ticket <= point.ticket) {
     const UseId use = std::exchange(next, uses_[next].next);
-    if (pool::stream_of(segments_[uses_[use].segment].lane) == waiter) end_use(use);
+    if (pool::stream_of(segments_[uses_[use].segment].subpool) == waiter) end_use(use);
   }
 }
 

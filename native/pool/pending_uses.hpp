@@ -1,4 +1,4 @@
-// Which streams may still touch which segments, and until when.
+// Records which streams may still touch which segments, and until when. It has no lock.
 #pragma once
 
 #include "pool/segments.hpp"
@@ -14,15 +14,15 @@ class PendingUses {
   struct Use {
     StreamPoint until;
     SegmentId segment = kNone;
-    UseId sibling = kNone;  // of the same segment
+    UseId sibling = kNone;  // the next use of the same segment
     UseId previous = kNone;
     UseId next = kNone;
   };
 
-  // False, with nothing changed, if there is no memory for it.
+  // Returns false, and changes nothing, if there is no memory for the record.
   [[nodiscard]] bool record(Segments& segments, SegmentId id, StreamPoint until);
 
-  // Makes it safe to copy the uses of `id` that many times.
+  // Reserves the records for `copies` calls of copy() from the segment `id`.
   [[nodiscard]] bool reserve_copies(const Segments& segments, SegmentId id, std::size_t copies);
   void copy(Segments& segments, SegmentId from, SegmentId to);
 
@@ -34,7 +34,7 @@ class PendingUses {
   StreamId streams() const { return static_cast<StreamId>(queues_.size()); }
   std::size_t bytes() const { return uses_.bytes() + queues_.size() * sizeof(Queue); }
 
-  // Null if sound, else what is broken.
+  // Returns null if the invariant holds, and otherwise says what is broken.
   const char* check(const Segments& segments) const;
 
  private:

@@ -12,7 +12,7 @@ namespace {
 
 using pool::kNone;
 
-// The whole granules of `space`, short of the top of the address range so that no end wraps.
+// Returns the whole granules of `space`. It leaves out the highest address, so that no end wraps.
 Range usable_part(Range space, std::size_t granule) {
   const std::size_t size = std::min(space.size, std::numeric_limits<Address>::max() - space.start);
   const std::size_t gap = pool::padding(space.start, granule);
@@ -32,9 +32,9 @@ Pool::Pool(const PoolConfig& config)
 }
 
 [[gnu::flatten]] std::optional<Block> Pool::allocate(const Request& request) {
-  const std::optional<Need> need = need_of(request);
-  if (!need || !reserve(need->lane, 1)) return std::nullopt;
-  const SegmentId id = claim(*need);
+  const std::optional<RoundedRequest> wanted = validate(request);
+  if (!wanted || !reserve(wanted->subpool, 1)) return std::nullopt;
+  const SegmentId id = place(*wanted);
   if (id == kNone) return std::nullopt;
   segments_[id].tag = request.tag;
   live_.insert(segments_[id].range.start, id);
@@ -42,10 +42,11 @@ Pool::Pool(const PoolConfig& config)
 }
 
 [[gnu::flatten]] std::optional<Block> Pool::free(Address start) {
-  std::optional<Block> freed;  // built in place: a copy of it stalls on store forwarding
+  // The result is built in place, because copying it stalls on store forwarding.
+  std::optional<Block> freed;
   if (const SegmentId id = live_.remove(start); id != kNone) {
     freed = block_of(id);
-    retire(id);
+    free_or_hold(id);
   }
   return freed;
 }
@@ -85,7 +86,7 @@ PoolStats Pool::stats() const {
   PoolStats stats = stats_;
   stats.idle_bytes = stats.total_bytes - stats.used_bytes - stats.held_bytes;
   stats.live_blocks = live_.size();
-  stats.metadata_bytes = segments_.bytes() + free_by_lane_.size() * sizeof(pool::SizeIndex) +
+  stats.metadata_bytes = segments_.bytes() + free_by_subpool_.size() * sizeof(pool::SizeIndex) +
                          live_.bytes() + uses_.bytes();
   return stats;
 }

@@ -1,8 +1,12 @@
-// Placement on plain integers: the pool decides where blocks go and never touches them.
+// The pool decides at which addresses blocks go. It works on integers and never touches a block.
 //
-// Slabs are cut from the space, each for one stream and region, and blocks from slabs. The pool
-// runs inside malloc, so its metadata is mapped directly; a call that cannot get more fails before
-// it changes anything. It is not thread-safe.
+// The address space is cut into slabs, each for one stream and region, and slabs are cut into
+// blocks. A block is *live* until it is freed. It is then *held* for as long as a stream may still
+// touch it, and after that its range is free.
+//
+// The pool runs inside malloc, so its metadata is mapped directly. A call that cannot get more
+// metadata fails before it changes anything. The pool has no lock: its owner makes one call at a
+// time, and keeps signal handlers from entering it during a call.
 #pragma once
 
 #include <optional>
@@ -18,22 +22,23 @@ namespace ebbtide {
 
 class Pool {
  public:
-  // Maps nothing, so it cannot fail.
+  // The constructor maps nothing, so it cannot fail.
   explicit Pool(const PoolConfig& config);
 
-  // The low end of the smallest free range that fits, the lowest among equals, in the request's
-  // stream and region. Failing that, in turn: ranges whose uses have completed, a new slab, a new
-  // slab once idle ones are given up, and the same stream's other region.
+  // Takes the low end of the smallest free range that fits, in the request's stream and region.
+  // Among equal ranges the lowest wins. If none fits, it tries in turn: held blocks whose uses have
+  // completed, a new slab, a new slab after releasing idle ones, and the same stream's other
+  // region.
   std::optional<Block> allocate(const Request& request);
 
-  // The freed block; nullopt if no live block starts there. Needs no metadata. A block with
-  // pending uses is held until they end. The reference count is not consulted.
+  // Returns the freed block, or nullopt if no live block starts there. It needs no new metadata,
+  // and ignores the reference count. A block with pending uses is held until they end.
   std::optional<Block> free(Address start);
 
-  // The live block that starts there.
+  // Returns the live block that starts there.
   std::optional<Block> find(Address start) const;
 
-  // Grows or shrinks in place; nullopt if it cannot.
+  // Grows or shrinks a block in place. Returns nullopt if it cannot.
   std::optional<Block> resize(Address start, std::size_t size);
 
   // Places all the members back to back in one stream and region, or none of them. Each is an
@@ -51,21 +56,23 @@ class Pool {
   void poll();
   // Ends a stream's uses up to `point`, which the caller knows to be complete.
   void complete(StreamPoint point);
-  // Ends them for the blocks of `waiter` only, whose later work the caller has queued behind
-  // `point`. The ranges released are safe for that stream, though the point may not have passed.
+  // Ends those uses only for the blocks of `waiter`, whose later work the caller has queued behind
+  // `point`. The released ranges are safe for that stream, although the point may not have passed.
   void order_after(StreamId waiter, StreamPoint point);
 
-  // Each returns the resulting count; nullopt, with nothing changed, if no live block starts there
-  // or the count would go negative or overflow. Counts start at 0, and reaching 0 frees nothing.
+  // Each returns the resulting count. It returns nullopt, and changes nothing, if no live block
+  // starts there, or if the count would go negative or overflow. Counts start at 0, and reaching 0
+  // frees nothing.
   std::optional<std::uint32_t> references(Address start) const;
   std::optional<std::uint32_t> set_references(Address start, std::uint32_t count);
   std::optional<std::uint32_t> add_references(Address start, std::uint32_t count);
   std::optional<std::uint32_t> subtract_references(Address start, std::uint32_t count);
 
-  // 0 stands for the whole space.
+  // A growth unit of 0 stands for the whole space.
   std::size_t growth_unit(Region region) const;
   void set_growth_unit(Region region, std::size_t bytes);
-  // Gives up the wholly idle slabs of drained streams, and returns their bytes. Linear in slabs.
+  // Releases the entirely free slabs of drained streams, and returns their bytes. It takes time in
+  // proportion to the number of slabs.
   std::size_t release_idle_slabs();
 
   // These go in address order, and `visit` must not change the pool.
@@ -79,15 +86,16 @@ class Pool {
   void for_each_free_range(Visit visit) const {
     for (SegmentId id = segments_.first(); id != pool::kNone; id = segments_[id].next) {
       const pool::Segment& segment = segments_[id];
-      if (segment.state == pool::State::kFree && segment.lane != pool::kVacantLane) {
-        visit(Extent{segment.range, pool::region_of(segment.lane), pool::stream_of(segment.lane)});
+      if (segment.state == pool::State::kFree && segment.subpool != pool::kOutsideSlabs) {
+        visit(Extent{segment.range, pool::region_of(segment.subpool),
+                     pool::stream_of(segment.subpool)});
       }
     }
   }
   template <class Visit>  // void(const Extent&)
   void for_each_slab(Visit visit) const {
     for (SegmentId id = segments_.first(); id != pool::kNone; id = segments_[id].next) {
-      if (segments_[id].opens_slab) visit(slab_at(id));
+      if (segments_[id].starts_slab) visit(slab_at(id));
     }
   }
 
@@ -96,35 +104,35 @@ class Pool {
   // Each peak restarts from its present value.
   void reset_peaks();
 
-  // Null if sound, else what is broken. Walks everything.
+  // Returns null if the invariant holds, and otherwise says what is broken. It visits every record.
   const char* check() const;
 
  private:
-  using Lane = pool::Lane;
+  using Subpool = pool::Subpool;
   using SegmentId = pool::SegmentId;
 
   // A valid request, rounded to granules.
-  struct Need {
+  struct RoundedRequest {
     std::size_t size;
     std::size_t alignment;
-    Lane lane;
+    Subpool subpool;
   };
 
   // pool_inline.hpp: the steps that the operations share.
-  inline std::optional<std::size_t> rounded(std::size_t size) const;
-  inline std::optional<Need> need_of(const Request& request) const;
-  inline bool reserve(Lane lane, std::size_t blocks);
-  inline SegmentId best_fit(const Need& need) const;
-  inline SegmentId carve(SegmentId id, const Need& need);
-  inline SegmentId claim(const Need& need);
-  inline void retire(SegmentId id);
+  inline std::optional<std::size_t> rounded_size(std::size_t size) const;
+  inline std::optional<RoundedRequest> validate(const Request& request) const;
+  inline bool reserve(Subpool subpool, std::size_t blocks);
+  inline SegmentId best_fit(const RoundedRequest& wanted) const;
+  inline SegmentId cut_out(SegmentId id, const RoundedRequest& wanted);
+  inline SegmentId place(const RoundedRequest& wanted);
+  inline void free_or_hold(SegmentId id);
   inline void make_free(SegmentId id);
   inline void add_used(std::size_t bytes);
 
   // slabs.cpp
-  bool open_lane(Lane lane);
-  SegmentId find_room(const Need& need);
-  SegmentId add_slab(const Need& need);
+  bool open_subpool(Subpool subpool);
+  SegmentId find_or_grow(const RoundedRequest& wanted);
+  SegmentId add_slab(const RoundedRequest& wanted);
   Extent slab_at(SegmentId first) const;
 
   // reshape.cpp
@@ -137,15 +145,15 @@ class Pool {
   void end_use(pool::UseId use);
 
   // check.cpp
-  const char* check_tiling() const;
+  const char* check_address_order() const;
   const char* check_totals() const;
   const char* check_slabs() const;
   const char* check_size_indexes() const;
 
   Block block_of(SegmentId id) const {
     const pool::Segment& segment = segments_[id];
-    return {segment.range, segment.tag, pool::region_of(segment.lane),
-            pool::stream_of(segment.lane), segment.first_use != pool::kNone};
+    return {segment.range, segment.tag, pool::region_of(segment.subpool),
+            pool::stream_of(segment.subpool), segment.first_use != pool::kNone};
   }
 
   std::size_t granule_;
@@ -155,11 +163,11 @@ class Pool {
   PoolOwner* owner_;
 
   pool::Segments segments_;
-  MappedArray<pool::SizeIndex> free_by_lane_;
+  MappedArray<pool::SizeIndex> free_by_subpool_;
   pool::AddressMap live_;
   pool::PendingUses uses_;
   SegmentId newest_slab_ = pool::kNone;
-  PoolStats stats_;  // but for the fields that stats() derives
+  PoolStats stats_;  // stats() fills in the derived fields
 };
 
 }  // namespace ebbtide

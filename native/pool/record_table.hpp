@@ -1,7 +1,9 @@
-// Fixed-size records named by index, so that links survive the table's growth.
+// A table of fixed-size records. Links between them are indexes, which stay valid when the table
+// grows. It has no lock.
 #pragma once
 
 #include <algorithm>
+#include <cassert>
 #include <cstdint>
 #include <limits>
 
@@ -12,23 +14,26 @@ namespace ebbtide::pool {
 using RecordId = std::uint32_t;
 inline constexpr RecordId kNone = 0;
 
-// Record kNone is a blank that ends every list and tree. Spare records are chained by `next`.
+// Record kNone is never handed out, and ends every list and tree. Unused records are chained
+// through their `next` field.
 template <class Record>
 class RecordTable {
  public:
-  // Makes `count` calls of take() safe. The only method that moves records.
+  // Makes `count` calls of take() safe. No other method moves the records.
   [[nodiscard]] bool reserve(std::size_t count) { return count <= spare_ || grow(count); }
 
-  // The record holds whatever it held last.
+  // The record is not cleared: it keeps its old contents.
   RecordId take() {
+    assert(spare_ != 0);
     --spare_;
-    if (recycled_ == kNone) return ++last_touched_;
+    if (recycled_ == kNone) return ++highest_used_;
     const RecordId id = recycled_;
     recycled_ = records_[id].next;
     return id;
   }
 
   void give_back(RecordId id) {
+    assert(id != kNone && in_range(id));
     records_[id].next = recycled_;
     recycled_ = id;
     ++spare_;
@@ -38,7 +43,7 @@ class RecordTable {
   const Record& operator[](RecordId id) const { return records_[id]; }
 
   std::size_t taken() const { return records_.size() == 0 ? 0 : records_.size() - 1 - spare_; }
-  bool in_range(RecordId id) const { return id <= last_touched_; }
+  bool in_range(RecordId id) const { return id <= highest_used_; }
   std::size_t bytes() const { return records_.size() * sizeof(Record); }
 
  private:
@@ -57,7 +62,7 @@ class RecordTable {
   MappedArray<Record> records_;
   std::size_t spare_ = 0;
   RecordId recycled_ = kNone;
-  RecordId last_touched_ = kNone;
+  RecordId highest_used_ = kNone;
 };
 
 }  // namespace ebbtide::pool

@@ -9,23 +9,24 @@ using pool::kNone;
 
 std::optional<Block> Pool::resize(Address start, std::size_t size) {
   const SegmentId id = live_.find(start);
-  const std::optional<std::size_t> new_size = rounded(size);
+  const std::optional<std::size_t> new_size = rounded_size(size);
   if (id == kNone || !new_size) return std::nullopt;
   const std::size_t old_size = segments_[id].range.size;
   if (*new_size > old_size && !extend(id, *new_size - old_size)) return std::nullopt;
   if (*new_size < old_size) {
     if (!reserve_splits(id, 1)) return std::nullopt;
-    retire(split_live(id, *new_size));
+    free_or_hold(split_live(id, *new_size));
   }
   return block_of(id);
 }
 
 bool Pool::extend(SegmentId id, std::size_t extra) {
   const SegmentId above = segments_[id].next;
-  if (!segments_.free_above(id) || segments_[above].range.size < extra || !segments_.reserve(1)) {
+  if (!segments_.can_merge_next(id) || segments_[above].range.size < extra ||
+      !segments_.reserve(1)) {
     return false;
   }
-  carve(above, {extra, granule_, segments_[id].lane});
+  cut_out(above, {extra, granule_, segments_[id].subpool});
   segments_.absorb_next(id);
   add_used(extra);
   return true;
@@ -33,18 +34,18 @@ bool Pool::extend(SegmentId id, std::size_t extra) {
 
 bool Pool::allocate_group(std::span<const Request> members, std::span<Block> blocks) {
   if (members.empty() || blocks.size() != members.size()) return false;
-  Need whole{0, granule_, pool::lane_of(members[0].stream, members[0].region)};
+  RoundedRequest whole{0, granule_, pool::subpool_of(members[0].stream, members[0].region)};
   for (const Request& member : members) {
-    const std::optional<Need> need = need_of(member);
-    if (!need || need->lane != whole.lane) return false;
-    const std::size_t gap = pool::padding(whole.size, need->alignment);
+    const std::optional<RoundedRequest> wanted = validate(member);
+    if (!wanted || wanted->subpool != whole.subpool) return false;
+    const std::size_t gap = pool::padding(whole.size, wanted->alignment);
     const std::size_t room = space_.size - whole.size;
-    if (gap > room || need->size > room - gap) return false;
-    whole.size += gap + need->size;
-    whole.alignment = std::max(whole.alignment, need->alignment);
+    if (gap > room || wanted->size > room - gap) return false;
+    whole.size += gap + wanted->size;
+    whole.alignment = std::max(whole.alignment, wanted->alignment);
   }
-  if (!reserve(whole.lane, members.size())) return false;
-  SegmentId rest = claim(whole);
+  if (!reserve(whole.subpool, members.size())) return false;
+  SegmentId rest = place(whole);
   if (rest == kNone) return false;
 
   for (std::size_t index = 0; index < members.size(); ++index) {
@@ -76,13 +77,13 @@ PoolOutcome Pool::free_except(Address start, std::span<const Range> keep) {
     SegmentId kept = rest;
     if (const std::size_t gap = range.start - segments_[rest].range.start; gap != 0) {
       kept = split_live(rest, gap);
-      retire(rest);
+      free_or_hold(rest);
     }
     const std::size_t size = round_up(range.size, granule_);
     rest = size < segments_[kept].range.size ? split_live(kept, size) : kNone;
     live_.insert(range.start, kept);
   }
-  if (rest != kNone) retire(rest);
+  if (rest != kNone) free_or_hold(rest);
   return PoolOutcome::kDone;
 }
 

@@ -8,13 +8,13 @@ namespace {
 
 constexpr int kAlignedProbes = 8;
 
-// Positive if the right subtree is the taller.
-int lean(const Segments& segments, SegmentId id) {
+// The result is positive if the right subtree is the taller.
+int balance_of(const Segments& segments, SegmentId id) {
   const Segment& node = segments[id];
   return segments[node.children[1]].height - segments[node.children[0]].height;
 }
 
-std::uint8_t true_height(const Segments& segments, SegmentId id) {
+std::uint8_t computed_height(const Segments& segments, SegmentId id) {
   const Segment& node = segments[id];
   return static_cast<std::uint8_t>(
       1 + std::max(segments[node.children[0]].height, segments[node.children[1]].height));
@@ -36,9 +36,9 @@ SegmentId SizeIndex::best_aligned_fit(const Segments& segments, std::size_t size
     if (padding(range.start, alignment) <= range.size - size) return id;
     id = first_from(segments, {range.start + 1, range.size});
   }
-  std::size_t always_enough = 0;
-  if (__builtin_add_overflow(size, alignment - kMinAlignment, &always_enough)) return kNone;
-  return best_fit(segments, always_enough);
+  std::size_t fits_at_any_start = 0;
+  if (__builtin_add_overflow(size, alignment - kMinAlignment, &fits_at_any_start)) return kNone;
+  return best_fit(segments, fits_at_any_start);
 }
 
 void SizeIndex::insert_below_root(Segments& segments, SegmentId id) {
@@ -84,42 +84,42 @@ void SizeIndex::replace(Segments& segments, SegmentId old_id, SegmentId new_id) 
   segments[new_id].parent = kNone;
 }
 
-SegmentId SizeIndex::lift_child(Segments& segments, SegmentId id, unsigned side) {
+SegmentId SizeIndex::rotate_child_up(Segments& segments, SegmentId id, unsigned side) {
   const SegmentId child = segments[id].children[side];
   replace(segments, id, child);
   attach(segments, id, side, segments[child].children[1 - side]);
   attach(segments, child, 1 - side, id);
-  segments[id].height = true_height(segments, id);
-  segments[child].height = true_height(segments, child);
+  segments[id].height = computed_height(segments, id);
+  segments[child].height = computed_height(segments, child);
   return child;
 }
 
 void SizeIndex::rebalance_upwards(Segments& segments, SegmentId id) {
   for (; id != kNone; id = segments[id].parent) {
     const std::uint8_t old_height = segments[id].height;
-    if (const int tilt = lean(segments, id); std::abs(tilt) > 1) {
-      const unsigned tall = tilt > 0 ? 1 : 0;
+    if (const int balance = balance_of(segments, id); std::abs(balance) > 1) {
+      const unsigned tall = balance > 0 ? 1 : 0;
       const SegmentId child = segments[id].children[tall];
-      if (lean(segments, child) * tilt < 0) lift_child(segments, child, 1 - tall);
-      id = lift_child(segments, id, tall);
+      if (balance_of(segments, child) * balance < 0) rotate_child_up(segments, child, 1 - tall);
+      id = rotate_child_up(segments, id, tall);
     } else {
-      segments[id].height = true_height(segments, id);
+      segments[id].height = computed_height(segments, id);
     }
     if (segments[id].height == old_height) return;
   }
 }
 
 struct SizeIndex::Walk {
-  Lane lane = kVacantLane;
+  Subpool subpool = kOutsideSlabs;
   unsigned bin = 0;
   Range last;
   std::size_t count = 0;
 };
 
-const char* SizeIndex::check(const Segments& segments, Lane lane, std::size_t& count) const {
+const char* SizeIndex::check(const Segments& segments, Subpool subpool, std::size_t& count) const {
   static_assert(bin_of(SIZE_MAX) == kBins - 1);
   Walk walk;
-  walk.lane = lane;
+  walk.subpool = subpool;
   for (unsigned word = 0; word < kWords; ++word) {
     std::uint64_t occupied = 0;
     for (walk.bin = 64 * word; walk.bin < 64 * (word + 1); ++walk.bin) {
@@ -145,13 +145,13 @@ const char* SizeIndex::check_tree(const Segments& segments, SegmentId id, Segmen
       !segments.in_range(node.children[1])) {
     return "a size tree has a bad link";
   }
-  if (node.state != State::kFree || node.lane != walk.lane) {
-    return "a size index lists a segment that is not free in its lane";
+  if (node.state != State::kFree || node.subpool != walk.subpool) {
+    return "a size index lists a segment that is not free in its subpool";
   }
   if (node.bin != walk.bin || bin_of(node.range.size) != walk.bin) {
     return "a free segment is in the wrong bin";
   }
-  if (node.height != true_height(segments, id) || std::abs(lean(segments, id)) > 1) {
+  if (node.height != computed_height(segments, id) || std::abs(balance_of(segments, id)) > 1) {
     return "a size tree is out of balance";
   }
   if (const char* broken = check_tree(segments, node.children[0], id, walk)) return broken;

@@ -1,4 +1,4 @@
-// One lane's free segments in order of size, then address.
+// The free segments of one subpool, ordered by size and then by address. It has no lock.
 #pragma once
 
 #include <bit>
@@ -7,9 +7,9 @@
 
 namespace ebbtide::pool {
 
-// Sizes fall into bins under 2% wide, and a two-level bitmap finds the next occupied bin. A bin is
-// an AVL tree, so it stays logarithmic when crowded; most hold one segment, and that case is
-// inline. All-zero bytes are an empty index.
+// Sizes fall into bins under 2% wide, and a two-level bitmap finds the next occupied bin. Each bin
+// is an AVL tree, so a bin with many segments takes logarithmic time. Most bins hold one segment,
+// and that case is inline. An index whose bytes are all zero is empty.
 class SizeIndex {
  public:
   void insert(Segments& segments, SegmentId id) {
@@ -33,18 +33,19 @@ class SizeIndex {
     occupied_words_ &= ~(occupied_bins_[bin / 64] == 0 ? bit(bin / 64) : 0);
   }
 
-  // The smallest segment that holds `size` bytes, the lowest among equals; or kNone.
+  // Returns the smallest segment that holds `size` bytes, the lowest among equals, or kNone.
   SegmentId best_fit(const Segments& segments, std::size_t size) const {
     return first_from(segments, {0, size});
   }
 
-  // The same from an aligned start. To stay logarithmic it examines only a few of the segments
-  // whose fit depends on where they start, then moves on to those that fit from anywhere.
+  // Does the same for a block with an aligned start. To stay logarithmic, it examines only a few of
+  // the segments whose fit depends on where they start. Then it takes one that fits at any start.
   SegmentId best_aligned_fit(const Segments& segments, std::size_t size,
                              std::size_t alignment) const;
 
-  // Null if sound, else what is broken. Adds the number of segments to `count`.
-  const char* check(const Segments& segments, Lane lane, std::size_t& count) const;
+  // Returns null if the invariant holds, and otherwise says what is broken. It adds the number of
+  // segments to `count`.
+  const char* check(const Segments& segments, Subpool subpool, std::size_t& count) const;
 
  private:
   static constexpr unsigned kBinBits = 6;  // 64 bins to each doubling
@@ -68,7 +69,7 @@ class SizeIndex {
     return id;
   }
 
-  // The first segment that does not precede `key`.
+  // Returns the first segment that does not precede `key`.
   SegmentId first_from(const Segments& segments, Range key) const {
     const unsigned bin = bin_of(key.size);
     SegmentId found = kNone;
@@ -95,7 +96,7 @@ class SizeIndex {
   void insert_below_root(Segments& segments, SegmentId id);
   void erase_from_tree(Segments& segments, SegmentId id);
   void replace(Segments& segments, SegmentId old_id, SegmentId new_id);
-  SegmentId lift_child(Segments& segments, SegmentId id, unsigned side);
+  SegmentId rotate_child_up(Segments& segments, SegmentId id, unsigned side);
   void rebalance_upwards(Segments& segments, SegmentId id);
 
   struct Walk;
@@ -107,7 +108,7 @@ class SizeIndex {
   SegmentId roots_[kBins];
 };
 
-// The bytes from `address` up to the next multiple of `alignment`. Cannot overflow.
+// Returns the bytes from `address` up to the next multiple of `alignment`. It cannot overflow.
 constexpr std::size_t padding(Address address, std::size_t alignment) {
   return (0 - address) & (alignment - 1);
 }

@@ -5,8 +5,8 @@
 
 namespace ebbtide {
 
-// Not a whole page: a hole between blocks of nearly a page seldom empties one, whereas among large
-// blocks they fill holes that would stay.
+// The limit is half a page, not a whole one. Freeing a block of nearly a page among others like it
+// seldom empties a page. Among large blocks, it fills a hole that would otherwise stay.
 constexpr bool is_small_block(std::size_t size, std::size_t page_size) {
   return size < page_size / 2;
 }

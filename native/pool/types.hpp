@@ -1,4 +1,4 @@
-// What the pool is asked and what it answers.
+// The pool's requests, results and configuration.
 #pragma once
 
 #include <cstddef>
@@ -14,10 +14,11 @@ inline constexpr std::size_t kMinAlignment = 64;
 using StreamId = std::uint32_t;
 inline constexpr StreamId kMaxStreams = 4096;
 
-// Long-lived blocks get slabs of their own, so that they do not split the short-lived ones' space.
+// Long-lived blocks get slabs of their own, so that they do not fragment the others' space.
 enum class Region : std::uint8_t { kCommon, kPersistent };
 
-// A point in a stream's work. Once a ticket has completed, so has every lower one on that stream.
+// A point in a stream's work. Tickets count up: once one has completed, so has every lower ticket
+// of that stream.
 struct StreamPoint {
   StreamId stream = 0;
   std::uint64_t ticket = 0;
@@ -34,9 +35,10 @@ struct Request {
 struct Block {
   Range range;  // the size is the rounded one
   std::uint32_t tag = 0;
-  Region region = Region::kCommon;  // of its slab, so not the requested one if it was borrowed
+  // This is its slab's region, which differs from the request's if that region had no room.
+  Region region = Region::kCommon;
   StreamId stream = 0;
-  // Whatever is freed of such a block is held, and reported by PoolOwner::released later.
+  // If this is set, any freed part of the block is held, and PoolOwner::released reports it later.
   bool has_pending_uses = false;
 };
 
@@ -47,13 +49,13 @@ struct Extent {
   StreamId stream = 0;
 };
 
-// Called from inside the pool's methods: none of these may call the pool.
+// The pool calls these from inside its own methods, so none of them may call the pool.
 class PoolOwner {
  public:
-  // Whether the stream has passed this point. Must not block.
+  // Says whether the stream has passed this point. It must not block.
   virtual bool completed(StreamPoint point) = 0;
-  // Whether all work queued on the stream so far has finished. Until then that work may still
-  // touch the stream's free ranges, so its idle slabs stay with it. May wait to say yes.
+  // Says whether all work queued on the stream so far has finished. Until then, that work may still
+  // touch the stream's free ranges, so its idle slabs stay with it. This call may wait.
   virtual bool drained(StreamId stream) = 0;
   // A held block has just become free.
   virtual void released(const Block& block) = 0;
@@ -68,9 +70,10 @@ struct PoolConfig {
   // slab, which suits one stream only.
   std::size_t growth_unit = 0;
   std::size_t persistent_growth_unit = 0;  // 0: the same as growth_unit
-  // Every start and size is a multiple of this. Raised to a power of two, kMinAlignment or more.
+  // Every start and size is a multiple of this. It is rounded up to a power of two, and to at least
+  // kMinAlignment.
   std::size_t granule = kMinAlignment;
-  // Without one, no use completes unless the pool is told so, and every stream counts as drained.
+  // Without an owner, a use ends only when the pool is told so, and every stream counts as drained.
   PoolOwner* owner = nullptr;
 };
 

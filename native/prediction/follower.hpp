@@ -1,7 +1,7 @@
-// Keeps the program's place in a plan, and says which pages come next.
+// Tracks the program's position in a plan, and says which pages it will use next.
 //
-// Ticks give the coarse place, and touches the fine one. Threads run at their own pace, so uses
-// near the place may come in any order. The plan is trusted only while it foresees most touches.
+// Ticks give the coarse position, and touches refine it. Threads run at their own pace, so nearby
+// uses may come in any order. The plan is trusted only while it predicts most touches.
 #pragma once
 
 #include <atomic>
@@ -14,39 +14,44 @@
 
 namespace ebbtide {
 
-// Signal-safe. tick() has one caller at a time; the rest is under the residency lock.
+// Every call is signal-safe, and the follower has no lock of its own. Only one thread at a time may
+// call tick(), and any may call ticks(). The other calls need the residency lock.
 class Follower {
  public:
   [[nodiscard]] bool open(Range space, std::size_t page_size);
 
+  // Advances the clock, and remembers the block whose allocation did so.
   void tick(Range block) {
     const std::uint64_t now = ticks();
-    blocks_[now % kRemembered].start.store(block.start, std::memory_order_relaxed);
-    blocks_[now % kRemembered].size.store(block.size, std::memory_order_relaxed);
+    blocks_[now % kBlockHistory].start.store(block.start, std::memory_order_relaxed);
+    blocks_[now % kBlockHistory].size.store(block.size, std::memory_order_relaxed);
     ticks_.store(now + 1, std::memory_order_release);
   }
   std::uint64_t ticks() const { return ticks_.load(std::memory_order_acquire); }
 
   void follow(const Plan& plan);
-  // Whether the plan foresaw it. Only touches that `matter` change the trust.
-  bool touched(Address address, bool matters);
+  // Returns whether the plan predicted this touch.
+  bool touched(Address address, bool affects_trust);
   bool is_trusted() const { return trust_ >= kTrusted; }
 
-  // Goes through the pages that will be touched or freed, soonest first, for at most `uses` uses
-  // and one period. `visit(address, is_freed)` returns whether to go on.
+  // Visits the pages that will be touched or freed, soonest first, for at most `uses` uses and one
+  // period. `visit(address, is_freed)` returns whether to go on.
   template <class Visit>
   void look_ahead(std::size_t uses, Visit visit);
 
  private:
-  static constexpr std::size_t kRemembered = Journal::kMaxTicks;
-  static constexpr std::uint64_t kReach = 128;  // how far out of order a use may come
+  static constexpr std::size_t kBlockHistory = Journal::kMaxTicks;
+  // A use may come this many places out of order.
+  static constexpr std::uint64_t kReorderWindow = 128;
+  // Trust is a moving average of the share of touches that were predicted, in 1024ths.
   static constexpr int kFullTrust = 1024, kTrusted = 700;
 
   struct Allocation {
     std::atomic<Address> start;
     std::atomic<std::size_t> size;
   };
-  // Uses are numbered on through the periods.
+  // A position in the plan. `number` keeps counting from one period to the next, while `index` is
+  // within the period.
   struct Cursor {
     std::uint64_t number;
     std::size_t index;
@@ -59,12 +64,13 @@ class Follower {
     cursor.index = 0;
     cursor.first_tick += plan_.first_uses.size();
   }
-  // From the place of the use to the end of its block. Empty if that has yet to be allocated.
+  // Returns the range from the use's address to the end of its block. It is empty if that block has
+  // not been allocated yet.
   Range range_at(const Cursor& cursor) const;
   bool is_done(std::uint64_t number) const {
-    return number < head_ && done_[number % done_.size()];
+    return number < seen_end_ && done_[number % done_.size()];
   }
-  bool catch_up();
+  bool advance_to_now();
   std::uint64_t first_use_of(std::uint64_t tick) const;
   std::optional<std::uint64_t> find(Address page, std::uint64_t from, std::uint64_t to) const;
   bool match(Address page);
@@ -78,9 +84,11 @@ class Follower {
   Plan plan_;
   std::uint64_t ticks_seen_ = 0;
   std::uint64_t tick_start_ = 0, tick_end_ = 0;  // the present tick's uses
-  std::uint64_t tail_ = 0;                       // the first use still expected
-  std::uint64_t head_ = 0;                       // after the last that has come
-  std::bitset<2 * kReach> done_;
+  // The window: the uses that are being matched with touches.
+  std::uint64_t first_expected_ = 0;  // the first use still expected
+  std::uint64_t seen_end_ = 0;        // one past the last use that has come
+  // A ring that says which uses in the window have come.
+  std::bitset<2 * kReorderWindow> done_;
   int trust_ = 0;
   unsigned misses_in_a_row_ = 0;
 };
@@ -89,8 +97,8 @@ inline Range Follower::range_at(const Cursor& cursor) const {
   const PlannedUse& use = plan_.uses[cursor.index];
   if (use.block == PlannedUse::kLongLived) return {use.place, page_size_};
   const std::uint64_t tick = cursor.first_tick + use.block;
-  if (tick >= ticks_seen_ || ticks_seen_ - tick > kRemembered) return {};
-  const Allocation& block = blocks_[tick % kRemembered];
+  if (tick >= ticks_seen_ || ticks_seen_ - tick > kBlockHistory) return {};
+  const Allocation& block = blocks_[tick % kBlockHistory];
   const std::size_t size = block.size.load(std::memory_order_relaxed);
   const auto offset = static_cast<std::size_t>((static_cast<__uint128_t>(use.place) * size) >> 64);
   return {block.start.load(std::memory_order_relaxed) + offset, size - offset};
@@ -98,9 +106,10 @@ inline Range Follower::range_at(const Cursor& cursor) const {
 
 template <class Visit>
 void Follower::look_ahead(std::size_t uses, Visit visit) {
-  if (!catch_up()) return;
-  const std::uint64_t end = std::min(head_ + uses, tail_ + plan_.uses.size() + kReach);
-  for (Cursor cursor = cursor_at(tail_); cursor.number < end; advance(cursor)) {
+  if (!advance_to_now()) return;
+  const std::uint64_t end =
+      std::min(seen_end_ + uses, first_expected_ + plan_.uses.size() + kReorderWindow);
+  for (Cursor cursor = cursor_at(first_expected_); cursor.number < end; advance(cursor)) {
     const Range range = range_at(cursor);
     if (!space_.contains(range.start) || is_done(cursor.number)) continue;
     if (plan_.uses[cursor.index].is_free == 0) {

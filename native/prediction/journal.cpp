@@ -1,11 +1,11 @@
 #include "prediction/journal.hpp"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <cassert>
 #include <utility>
 
 #include "platform/memory.hpp"
@@ -13,7 +13,7 @@
 namespace ebbtide {
 
 struct Journal::Shared {
-  struct Sheet {
+  struct PlanBuffer {
     std::uint64_t first_tick;
     std::uint32_t ticks, use_count;
     std::array<std::uint32_t, kMaxTicks> first_uses;
@@ -21,15 +21,16 @@ struct Journal::Shared {
   };
 
   alignas(64) std::atomic<std::uint64_t> head;
-  std::atomic<std::uint64_t> begun_at;  // an unfinished event below this has no writer left
+  // The head when the present process took over. An unfinished event below it has a dead writer.
+  std::atomic<std::uint64_t> head_at_takeover;
   std::atomic<std::uint64_t> lost;
   std::atomic<std::uint32_t> taken;
   std::atomic<bool> wanted;
   alignas(64) std::atomic<std::uint64_t> tail;
   std::atomic<std::uint32_t> offered;
   alignas(64) std::array<Event, kEvents> events;
-  // The engine reads the one that it took, and the planner writes the other.
-  std::array<Sheet, 2> sheets;
+  // The engine reads the buffer that it took, while the planner writes the other.
+  std::array<PlanBuffer, 2> plan_buffers;
 };
 
 std::size_t Journal::file_bytes() { return round_up(sizeof(Shared), kMiB); }
@@ -42,8 +43,8 @@ Status Journal::open(const char* path, std::size_t index) {
   long start = -ERANGE;
   if (sys::call(SYS_fstat, file, &found) == 0 &&
       static_cast<std::size_t>(found.st_size) >= (index + 1) * file_bytes()) {
-    start = sys::call(SYS_mmap, 0, file_bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file,
-                      index * file_bytes());
+    start = sys::map({0, file_bytes()}, sys::kReadWrite, MAP_SHARED, static_cast<int>(file),
+                     static_cast<off_t>(index * file_bytes()));
   }
   sys::call(SYS_close, file);
   EBBTIDE_TRY(status_of(start, Failure::kMapping));
@@ -62,27 +63,29 @@ void Journal::close() {
 }
 
 void Journal::begin() {
-  shared_->begun_at = shared_->head.load();
+  assert(is_open());
+  shared_->head_at_takeover = shared_->head.load();
   shared_->taken = shared_->offered.load();
   shared_->wanted = false;
 }
 
 bool Journal::record(EventKind kind, Range range, std::uint32_t site) {
-  std::uint64_t place = shared_->head.load(std::memory_order_relaxed);
+  assert(is_open());
+  std::uint64_t position = shared_->head.load(std::memory_order_relaxed);
   do {
-    // Signed, since the reader may have passed a `place` that is out of date.
-    const std::uint64_t unread = place - shared_->tail.load(std::memory_order_acquire);
+    // This is compared as signed, because the reader may have passed a stale `position`.
+    const std::uint64_t unread = position - shared_->tail.load(std::memory_order_acquire);
     if (static_cast<std::int64_t>(unread) >= static_cast<std::int64_t>(kEvents)) {
       ++shared_->lost;
       return false;
     }
-  } while (!shared_->head.compare_exchange_weak(place, place + 1, std::memory_order_relaxed));
-  Event& event = shared_->events[place % kEvents];
+  } while (!shared_->head.compare_exchange_weak(position, position + 1, std::memory_order_relaxed));
+  Event& event = shared_->events[position % kEvents];
   event.address = range.start;
   event.size = range.size;
   event.stamp = static_cast<std::uint64_t>(sys::now() / 1000) << 8 | static_cast<unsigned>(kind);
   event.site = site;
-  std::atomic_ref(event.sequence).store(place + 1, std::memory_order_release);
+  std::atomic_ref(event.sequence).store(position + 1, std::memory_order_release);
   return true;
 }
 
@@ -96,28 +99,30 @@ void Journal::want_plans(bool wanted) { shared_->wanted = wanted; }
 std::optional<Plan> Journal::take_plan() {
   const std::uint32_t offered = shared_->offered.load(std::memory_order_acquire);
   if (offered == shared_->taken.load(std::memory_order_relaxed)) return std::nullopt;
-  const Shared::Sheet& sheet = shared_->sheets[offered % 2];
-  const Plan plan{sheet.first_tick,
-                  std::span(sheet.first_uses).first(std::min<std::size_t>(sheet.ticks, kMaxTicks)),
-                  std::span(sheet.uses).first(std::min<std::size_t>(sheet.use_count, kMaxUses))};
+  const Shared::PlanBuffer& buffer = shared_->plan_buffers[offered % 2];
+  const Plan plan{
+      buffer.first_tick,
+      std::span(buffer.first_uses).first(std::min<std::size_t>(buffer.ticks, kMaxTicks)),
+      std::span(buffer.uses).first(std::min<std::size_t>(buffer.use_count, kMaxUses))};
   shared_->taken.store(offered, std::memory_order_release);
   return plan;
 }
 
 std::size_t Journal::drain(std::span<Event> into) {
-  const std::uint64_t begun_at = shared_->begun_at;
-  std::uint64_t place = shared_->tail.load(std::memory_order_relaxed);
+  const std::uint64_t head_at_takeover = shared_->head_at_takeover;
+  std::uint64_t position = shared_->tail.load(std::memory_order_relaxed);
   std::size_t count = 0;
-  for (const std::uint64_t head = shared_->head; place < head && count < into.size(); ++place) {
-    Event& event = shared_->events[place % kEvents];
+  for (const std::uint64_t head = shared_->head; position < head && count < into.size();
+       ++position) {
+    Event& event = shared_->events[position % kEvents];
     if (std::atomic_ref(event.sequence).load(std::memory_order_acquire) ==
-        static_cast<std::uint32_t>(place + 1)) {
+        static_cast<std::uint32_t>(position + 1)) {
       into[count++] = {event.address, event.size, event.stamp, event.site, 0};
-    } else if (place >= begun_at) {
+    } else if (position >= head_at_takeover) {
       break;
     }
   }
-  shared_->tail.store(place, std::memory_order_release);
+  shared_->tail.store(position, std::memory_order_release);
   return count;
 }
 
@@ -131,12 +136,12 @@ bool Journal::offer(const Plan& plan) {
       shared_->taken.load(std::memory_order_acquire) != offered) {
     return false;
   }
-  Shared::Sheet& sheet = shared_->sheets[(offered + 1) % 2];
-  sheet.first_tick = plan.first_tick;
-  sheet.ticks = plan.first_uses.size();
-  sheet.use_count = plan.uses.size();
-  std::ranges::copy(plan.first_uses, sheet.first_uses.begin());
-  std::ranges::copy(plan.uses, sheet.uses.begin());
+  Shared::PlanBuffer& buffer = shared_->plan_buffers[(offered + 1) % 2];
+  buffer.first_tick = plan.first_tick;
+  buffer.ticks = plan.first_uses.size();
+  buffer.use_count = plan.uses.size();
+  std::ranges::copy(plan.first_uses, buffer.first_uses.begin());
+  std::ranges::copy(plan.uses, buffer.uses.begin());
   shared_->offered.store(offered + 1, std::memory_order_release);
   return true;
 }

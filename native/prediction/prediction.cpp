@@ -1,7 +1,5 @@
 #include "prediction/prediction.hpp"
 
-#include <sys/syscall.h>
-
 namespace ebbtide {
 
 bool Prediction::open(Range space, std::size_t page_size) {
@@ -13,10 +11,10 @@ bool Prediction::open(Range space, std::size_t page_size) {
 void Prediction::start(bool tracing) {
   if (!journal_.is_open()) return;
   journal_.begin();
-  journal_.record(EventKind::kStart, {static_cast<Address>(sys::call(SYS_getpid)),
-                                      static_cast<std::size_t>(sys::call(SYS_getppid))});
+  journal_.record(EventKind::kStart, {static_cast<Address>(sys::process_id()),
+                                      static_cast<std::size_t>(sys::parent_process_id())});
   journal_.record(EventKind::kSpace, space_);
-  planner_has_count_ = false;
+  planner_knows_ticks_ = false;
   level_.store(tracing ? Level::kEverything : Level::kTicks, std::memory_order_release);
 }
 
@@ -27,10 +25,10 @@ void Prediction::forget() {
 }
 
 void Prediction::record_allocation(Range block, std::uint32_t site) {
-  if (!planner_has_count_) {
-    planner_has_count_ = journal_.record(EventKind::kTicks, {0, follower_.ticks()});
+  if (!planner_knows_ticks_) {
+    planner_knows_ticks_ = journal_.record(EventKind::kTicks, {0, follower_.ticks()});
   }
-  if (!journal_.record(EventKind::kAllocate, block, site)) planner_has_count_ = false;
+  if (!journal_.record(EventKind::kAllocate, block, site)) planner_knows_ticks_ = false;
   if (block.size >= smallest_ticking_) follower_.tick(block);
 }
 
@@ -43,11 +41,11 @@ void Prediction::trace_site(std::uint32_t site, std::string_view text) {
   }
 }
 
-bool Prediction::touched(EventKind kind, Address address, bool matters) {
+bool Prediction::touched(EventKind kind, Address address, bool affects_trust) {
   if (!is_started()) return false;
   journal_.record(kind, {address, 0});
   if (const std::optional<Plan> plan = journal_.take_plan()) follower_.follow(*plan);
-  return follower_.touched(address, matters) && follower_.is_trusted();
+  return follower_.touched(address, affects_trust) && follower_.is_trusted();
 }
 
 }  // namespace ebbtide

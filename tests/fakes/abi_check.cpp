@@ -44,7 +44,7 @@ void check(const Api::Function<Ours...>& ours, Result (*)(Theirs...), const char
   unchecked.erase(our_symbol);
 }
 
-// Expands first: cuda.h renames functions to their _v2 forms with macros.
+// The name is expanded before it is quoted, because cuda.h's macros rename functions to _v2 forms.
 #define QUOTED(name) #name
 #define SAME_FUNCTION(ours, theirs) check(api.ours, decltype(&theirs){}, QUOTED(theirs))
 #define SAME_FIELD(Ours, ours, Theirs, theirs)                      \

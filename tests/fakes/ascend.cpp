@@ -23,30 +23,26 @@ fake::Stream& stream(void* handle) { return machine.stream(handle, current_devic
 fake::Address address(const void* pointer) { return reinterpret_cast<fake::Address>(pointer); }
 
 void check(const void* properties) {
-  // No handle type, pinned, huge HBM pages, the device's number, on a device; padding; reserved.
+  // In order: no handle type, pinned, huge HBM pages, the device's number and "on a device". Four
+  // bytes of padding follow, which are not compared, and then a reserved field.
   const int expected[] = {0, 0, 4, current_device(), 1, 0, 0, 0};
   const char* bytes = static_cast<const char*>(properties);
   require(std::memcmp(bytes, expected, 20) == 0 && std::memcmp(bytes + 24, expected + 6, 8) == 0,
           "the properties are wrong");
 }
 
-// A call that only gives something up, or looks.
+// Runs a call that tests cannot make fail, because it only releases or queries something.
 template <class Body>
 int call(Body body) {
   const fake::Locked locked(machine.lock);
   current_device();
-  if constexpr (std::is_void_v<decltype(body())>) {
-    body();
-    return 0;
-  } else {
-    return body();
-  }
+  return fake::result_of<int>(body);
 }
 
-// A call that a test may have refused.
+// Runs a call that a test can make fail.
 template <class Body>
 int fallible(Body body) {
-  return call([] { return machine.refuses(); }) != 0 ? kAllocationFailed : call(body);
+  return call([] { return machine.should_fail(); }) != 0 ? kAllocationFailed : call(body);
 }
 
 }  // namespace

@@ -32,25 +32,20 @@ void check(const CUmemAllocationProp& properties) {
   require(std::memcmp(&properties, &expected, sizeof expected) == 0, "the properties are wrong");
 }
 
-// A call that only gives something up, or looks.
+// Runs a call that tests cannot make fail, because it only releases or queries something.
 template <class Body>
 CUresult call(Body body) {
   const fake::Locked locked(machine.lock);
   require(initialised, "cuInit comes first");
-  if constexpr (std::is_void_v<decltype(body())>) {
-    body();
-    return CUDA_SUCCESS;
-  } else {
-    return body();
-  }
+  return fake::result_of<CUresult>(body);
 }
 
-// A call that a test may have refused.
+// Runs a call that a test can make fail.
 template <class Body>
-CUresult fallible(Body body, CUresult refusal = CUDA_ERROR_OUT_OF_MEMORY) {
+CUresult fallible(Body body) {
   const CUresult refused = call([&] {
     current_device();
-    return machine.refuses() ? refusal : CUDA_SUCCESS;
+    return machine.should_fail() ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
   });
   return refused != CUDA_SUCCESS ? refused : call(body);
 }

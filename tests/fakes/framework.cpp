@@ -9,8 +9,8 @@
 
 namespace {
 
-// Has a destructor, so it is passed by hidden reference: a callee that took it for a handle would
-// get the address of a temporary.
+// This has a destructor, so it is passed by hidden reference. A callee that took it for a handle
+// would get the address of a temporary.
 struct NpuStream {
   ~NpuStream() {}
   void* handle;
@@ -48,9 +48,9 @@ bool deallocate(void* pointer) {
   return true;
 }
 
-// Null, or what the framework would raise as a RuntimeError.
+// Returns null, or the message that the framework would raise as a RuntimeError.
 template <class Body>
-const char* caught(Body body) {
+const char* catch_message(Body body) {
   try {
     body();
     return nullptr;
@@ -75,7 +75,7 @@ void framework_set_page(int size, int padding_size) {
 void framework_set_reset(void* function) { reset_function = function; }
 
 const char* framework_allocate(std::size_t size, int device, void* stream, void** pointer) {
-  return caught([&] { *pointer = allocate(size, device, stream); });
+  return catch_message([&] { *pointer = allocate(size, device, stream); });
 }
 
 const char* framework_free(void* pointer) {
@@ -83,7 +83,7 @@ const char* framework_free(void* pointer) {
 }
 
 const char* framework_record_stream(void* pointer, void* stream, bool is_npu) {
-  return caught([&] {
+  return catch_message([&] {
     if (record_stream_function == nullptr) return;
     if (is_npu) {
       reinterpret_cast<void (*)(void*, NpuStream)>(record_stream_function)(pointer, {stream});
@@ -94,7 +94,7 @@ const char* framework_record_stream(void* pointer, void* stream, bool is_npu) {
 }
 
 const char* framework_empty_cache(bool is_npu) {
-  return caught([&] {
+  return catch_message([&] {
     if (reset_function == nullptr) return;
     if (is_npu) {
       reinterpret_cast<void (*)(bool)>(reset_function)(true);
@@ -110,7 +110,7 @@ namespace c10 {
 void* alloc_cpu(std::size_t size) {
   if (size == 0) return nullptr;
   if (allocate_function == nullptr) return std::aligned_alloc(64, (size + 63) / 64 * 64);
-  // Whole pages, or a neighbour's pin would hide a missing one.
+  // Each tensor gets whole pages, because otherwise a neighbour's pin could hide a missing one.
   return allocate((size + padding + page - 1) / page * page - padding, 0, nullptr);
 }
 

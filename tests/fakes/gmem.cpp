@@ -10,7 +10,7 @@ extern "C" int gmemFreeEager(unsigned long start, std::size_t size, void* stream
   fake::require(stream == nullptr, "there is no such stream");
   fake::require(size != 0 && (start | size) % kPage == 0, "the range is not whole pages");
   if (machine["virtual_memory"] == 0) return -1;  // as where /dev/gmem is missing
-  if (machine.refuses()) return -ENOMEM;
+  if (machine.should_fail()) return -ENOMEM;
   fake::fill_with_noise(reinterpret_cast<void*>(start), size);
   machine["released_bytes"] += size;
   return 0;

@@ -20,6 +20,7 @@
 #include <mutex>
 #include <random>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 namespace fake {
@@ -33,23 +34,23 @@ inline void require(bool kept, const char* rule) {
 }
 
 inline void fill_with_noise(void* start, std::size_t size) {
-  constexpr std::size_t kStretch = 4093;
+  constexpr std::size_t kChunk = 4093;
   static std::minstd_rand random;
   static const std::vector<char> noise = [] {
-    std::vector<char> bytes(2 * kStretch);
+    std::vector<char> bytes(2 * kChunk);
     std::ranges::generate(bytes, std::ref(random));
     return bytes;
   }();
-  for (std::size_t done = 0; done < size; done += kStretch) {
-    std::memcpy(static_cast<char*>(start) + done, &noise[random() % kStretch],
-                std::min(kStretch, size - done));
+  for (std::size_t done = 0; done < size; done += kChunk) {
+    std::memcpy(static_cast<char*>(start) + done, &noise[random() % kChunk],
+                std::min(kChunk, size - done));
   }
 }
 
 struct Memory {
   int device;
   std::size_t size;
-  char* bytes;  // a shared mapping, which mremap can show at other addresses too
+  char* bytes;  // a shared mapping, so that mremap can map it at other addresses too
   int mappings = 0;
 };
 
@@ -63,21 +64,22 @@ struct Reservation {
   Address allocation;
 };
 
-// Bytes as the device's copy engine sees them, whatever address they were named by.
-struct Piece {
+// A run of physical device memory or of host memory, whatever device address it was named by.
+struct ByteRange {
   char* bytes;
   std::size_t size;
 };
-using Pieces = std::vector<Piece>;
+using ByteRanges = std::vector<ByteRange>;
 
 struct Stream;
+// The moment at which a stream has done this many items of work.
 struct Point {
   Stream* stream = nullptr;
   std::uint64_t work = 0;
 };
 
 struct Work {
-  Pieces to, from;  // with no `from`, `to` is filled with `value`
+  ByteRanges to, from;  // with no `from`, `to` is filled with `value`
   int value = 0;
   Point after;
   std::uint64_t serial = 0;
@@ -127,8 +129,8 @@ class Machine {
     return found->second;
   }
 
-  // Whether this call is the one that the test wants refused.
-  bool refuses() {
+  // Says whether this is the call that the test wants to fail.
+  bool should_fail() {
     long& countdown = (*this)["calls_until_failure"];
     if (countdown == 0 || --countdown != 0) return false;
     countdown = (*this)["failure_sticks"];
@@ -140,9 +142,9 @@ class Machine {
   std::size_t free_bytes(int device) { return (*this)["capacity"] - used_[device]; }
 
   Address reserve(std::size_t size, std::size_t alignment) {
-    // Aligned as promised and no better.
+    // The start has the promised alignment and no more, so that a caller cannot rely on luck.
     alignment = std::max(alignment, granularity());
-    const auto allocation = reinterpret_cast<Address>(seal(0, size + 3 * alignment));
+    const auto allocation = reinterpret_cast<Address>(map_inaccessible(0, size + 3 * alignment));
     if (allocation == reinterpret_cast<Address>(MAP_FAILED)) return 0;
     const Address start = (allocation / (2 * alignment) + 1) * 2 * alignment + alignment;
     reservations_[start] = {size, allocation};
@@ -173,7 +175,7 @@ class Machine {
     used_[device] += size;
     (*this)["peak_bytes"] = std::max((*this)["peak_bytes"], (*this)["bytes"] += size);
     ++(*this)["creations"];
-    return adopt(memories_, Memory{device, size, static_cast<char*>(bytes)});
+    return add_object(memories_, Memory{device, size, static_cast<char*>(bytes)});
   }
 
   void release(void* handle) {
@@ -182,7 +184,7 @@ class Machine {
     munmap(released.bytes, released.size);
     used_[released.device] -= released.size;
     (*this)["bytes"] -= released.size;
-    discard(memories_, handle);
+    delete_object(memories_, handle);
   }
 
   void map(Address start, std::size_t size, Memory& memory) {
@@ -222,7 +224,7 @@ class Machine {
     require(found != mappings_.end(), "only a whole mapping can be unmapped");
     Memory& memory = *found->second.memory;
     require(!is_in_flight({memory.bytes, memory.size}), "memory in flight is unmapped");
-    if ((*this)["host_runs_kernels"] != 0) seal(start, memory.size);
+    if ((*this)["host_runs_kernels"] != 0) map_inaccessible(start, memory.size);
     --memory.mappings;
     mappings_.erase(found);
     return memory.size;
@@ -230,7 +232,7 @@ class Machine {
 
   void* allocate_host(std::size_t size) {
     require(size != 0, "host memory has a size");
-    // Aligned to 64 bytes and no better.
+    // The memory is aligned to 64 bytes and no more.
     char* bytes = static_cast<char*>(std::aligned_alloc(128, (size / 128 + 2) * 128)) + 64;
     fill_with_noise(bytes, std::min<std::size_t>(size, 8 << 20));
     pinned_[bytes] = size;
@@ -247,21 +249,21 @@ class Machine {
     --(*this)["objects"];
   }
 
-  Pieces on_device(Address start, std::size_t size, const Stream& stream) {
-    Pieces pieces;
-    for (const Address end = start + size; start != end; start += pieces.back().size) {
+  ByteRanges on_device(Address start, std::size_t size, const Stream& stream) {
+    ByteRanges ranges;
+    for (const Address end = start + size; start != end; start += ranges.back().size) {
       const auto found = mapping_at(start);
       require(found != mappings_.end(), "unmapped memory is touched");
       require(found->second.accessible, "memory is touched before its access is set");
       const Memory& memory = *found->second.memory;
       require(memory.device == stream.device, "another device's memory is touched");
       const std::size_t offset = start - found->first;
-      pieces.push_back({memory.bytes + offset, std::min(end - start, memory.size - offset)});
+      ranges.push_back({memory.bytes + offset, std::min(end - start, memory.size - offset)});
     }
-    return pieces;
+    return ranges;
   }
 
-  Pieces on_host(const void* start, std::size_t size) {
+  ByteRanges on_host(const void* start, std::size_t size) {
     char* bytes = static_cast<char*>(const_cast<void*>(start));
     auto pinned = pinned_.upper_bound(bytes);
     if (pinned == pinned_.begin() || (--pinned, bytes + size > pinned->first + pinned->second)) {
@@ -318,8 +320,8 @@ class Machine {
     }
   }
 
-  Event* create_event(int device) { return adopt(events_, Event{device}); }
-  void destroy_event(void* handle) { discard(events_, &event(handle)); }
+  Event* create_event(int device) { return add_object(events_, Event{device}); }
+  void destroy_event(void* handle) { delete_object(events_, &event(handle)); }
 
   void record(Event& event, Stream& stream) {
     require(event.device == stream.device, "an event is recorded on another device");
@@ -339,13 +341,13 @@ class Machine {
   using Objects = std::map<void*, T*>;
 
   template <class T>
-  T* adopt(Objects<T>& objects, T value) {
+  T* add_object(Objects<T>& objects, T value) {
     T* object = new T(value);
     ++(*this)["objects"];
     return objects[object] = object;
   }
   template <class T>
-  void discard(Objects<T>& objects, void* handle) {
+  void delete_object(Objects<T>& objects, void* handle) {
     delete objects.extract(handle).mapped();
     --(*this)["objects"];
   }
@@ -355,7 +357,7 @@ class Machine {
     return *objects[handle];
   }
 
-  static void* seal(Address start, std::size_t size) {
+  static void* map_inaccessible(Address start, std::size_t size) {
     return mmap(reinterpret_cast<void*>(start), size, PROT_NONE,
                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (start != 0 ? MAP_FIXED : 0), -1, 0);
   }
@@ -367,25 +369,26 @@ class Machine {
     return address - found->first < found->second.memory->size ? found : mappings_.end();
   }
 
-  static bool overlap(const Pieces& some, const Pieces& others) {
-    for (const Piece& one : some) {
-      for (const Piece& other : others) {
+  static bool overlap(const ByteRanges& some, const ByteRanges& others) {
+    for (const ByteRange& one : some) {
+      for (const ByteRange& other : others) {
         if (one.bytes < other.bytes + other.size && other.bytes < one.bytes + one.size) return true;
       }
     }
     return false;
   }
 
-  bool is_in_flight(Piece piece) const {
+  bool is_in_flight(ByteRange range) const {
     for (const Stream& stream : streams_) {
       for (const Work& work : stream.queue) {
-        if (overlap({piece}, work.to) || overlap({piece}, work.from)) return true;
+        if (overlap({range}, work.to) || overlap({range}, work.from)) return true;
       }
     }
     return false;
   }
 
-  // Had an event ordered them, the earlier work would have run by now.
+  // Looks for older work on other streams that uses the same bytes. If an event had ordered the
+  // two, that work would have run by now.
   void check_order(const Work& work, const Stream& own) const {
     for (const Stream& stream : streams_) {
       for (const Work& other : stream.queue) {
@@ -398,19 +401,19 @@ class Machine {
   }
 
   void perform(const Work& work) {
-    std::vector<char> carried;
-    for (const Piece& piece : work.from) {
-      carried.insert(carried.end(), piece.bytes, piece.bytes + piece.size);
+    std::vector<char> bytes_read;
+    for (const ByteRange& range : work.from) {
+      bytes_read.insert(bytes_read.end(), range.bytes, range.bytes + range.size);
     }
-    (*this)["copied_bytes"] += carried.size();
+    (*this)["copied_bytes"] += bytes_read.size();
     std::size_t done = 0;
-    for (const Piece& piece : work.to) {
+    for (const ByteRange& range : work.to) {
       if (work.from.empty()) {
-        std::memset(piece.bytes, work.value, piece.size);
+        std::memset(range.bytes, work.value, range.size);
       } else {
-        std::memcpy(piece.bytes, carried.data() + done, piece.size);
+        std::memcpy(range.bytes, bytes_read.data() + done, range.size);
       }
-      done += piece.size;
+      done += range.size;
     }
   }
 
@@ -424,10 +427,21 @@ class Machine {
   std::uint64_t serial_ = 0;
 };
 
-// Never destroyed, since the program's threads may outlive main.
+// The machine is never destroyed, since the program's threads may outlive main.
 static Machine& machine = *new Machine;
 
 using Locked = std::lock_guard<std::mutex>;
+
+// Runs the body of a driver call. One that returns nothing has succeeded, which is result 0.
+template <class Result, class Body>
+Result result_of(Body body) {
+  if constexpr (std::is_void_v<decltype(body())>) {
+    body();
+    return Result{};
+  } else {
+    return body();
+  }
+}
 
 }  // namespace fake
 
@@ -443,7 +457,7 @@ long fake_get(const char* name) {
   return fake::machine[name];
 }
 
-// What a framework does with its own streams.
+// These stand for what a framework does with its own streams.
 
 void* fake_create_stream(int device) {
   const fake::Locked locked(fake::machine.lock);

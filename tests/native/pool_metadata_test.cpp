@@ -15,7 +15,7 @@
 namespace ebbtide {
 namespace {
 
-// While alive, refuses every mapping from the Nth on, until relent().
+// While it lives, it refuses every mapping after the first `allowed`, until allow_all() is called.
 class RefuseMappings {
  public:
   explicit RefuseMappings(int allowed) {
@@ -27,7 +27,7 @@ class RefuseMappings {
   RefuseMappings& operator=(const RefuseMappings&) = delete;
   ~RefuseMappings() { sys::gate = real_gate_; }
 
-  void relent() { allowed_ = -1; }
+  void allow_all() { allowed_ = -1; }
   int refused() const { return refused_; }
 
  private:
@@ -70,7 +70,7 @@ std::vector<Address> exercise(RefuseMappings& mappings) {
     REQUIRE(mappings.refused() == 1);
     REQUIRE(totals(pool) == before);
     REQUIRE(pool.check() == nullptr);
-    mappings.relent();
+    mappings.allow_all();
     REQUIRE(call());
   };
 
@@ -134,19 +134,19 @@ TEST_CASE("freeing needs no metadata") {
 TEST_CASE("metadata does not grow under churn") {
   Pool pool(kConfig);
   std::mt19937 random(1);
-  const Address lasting = pool.allocate({64}).value().range.start;
+  const Address long_lived = pool.allocate({64}).value().range.start;
   std::array<Address, 32> blocks{};
-  std::size_t settled = 0;
+  std::size_t steady_bytes = 0;
   for (std::uint64_t step = 0; step < 30'000; ++step) {
     Address& block = blocks[random() % blocks.size()];
     pool.free(block);
     block = pool.allocate({random() % kMiB}).value().range.start;
     REQUIRE(pool.record_use(block, {1, step}) == PoolOutcome::kDone);
-    REQUIRE(pool.record_use(lasting, {2, step}) == PoolOutcome::kDone);
+    REQUIRE(pool.record_use(long_lived, {2, step}) == PoolOutcome::kDone);
     if (step % 16 == 0) pool.complete({1, step});
-    if (step == 3000) settled = pool.stats().metadata_bytes;
+    if (step == 3000) steady_bytes = pool.stats().metadata_bytes;
   }
-  CHECK(pool.stats().metadata_bytes == settled);
+  CHECK(pool.stats().metadata_bytes == steady_bytes);
   CHECK(pool.check() == nullptr);
 }
 

@@ -16,9 +16,9 @@ namespace {
 
 constexpr StreamId kStreams = 3;
 
-// Knows only the slabs and the occupied ranges. Whatever lies between them is free.
+// The model knows only the slabs and the live or held blocks. Whatever lies between them is free.
 struct Model {
-  struct Occupant {
+  struct BlockRecord {
     std::size_t size = 0;
     std::uint32_t tag = 0;
     bool live = true;
@@ -38,9 +38,9 @@ struct Model {
   }
 
   std::vector<Range> free_in(Range slab) const {
-    return gaps(slab, occupants, [](const Occupant& occupant) { return occupant.size; });
+    return gaps(slab, records, [](const BlockRecord& record) { return record.size; });
   }
-  std::vector<Range> vacant() const {
+  std::vector<Range> outside_slabs() const {
     return gaps(config.space, slabs, [](const Extent& slab) { return slab.range.size; });
   }
   const Extent& slab_of(Address address) const {
@@ -72,9 +72,9 @@ struct Model {
   std::optional<Range> grow(const Request& request) {
     const std::size_t unit = config.growth_unit;
     const std::size_t whole = unit == 0 ? request.size : (request.size + unit - 1) / unit * unit;
-    if (!choose(vacant(), request.size, request.alignment)) return std::nullopt;
+    if (!choose(outside_slabs(), request.size, request.alignment)) return std::nullopt;
     for (const std::size_t size : {whole, request.size}) {
-      const std::optional<Range> room = choose(vacant(), size, request.alignment);
+      const std::optional<Range> room = choose(outside_slabs(), size, request.alignment);
       if (!room) continue;
       const Range slab = unit == 0 ? *room : Range{round_up(room->start, request.alignment), size};
       slabs[slab.start] = {slab, request.region, request.stream};
@@ -93,8 +93,8 @@ struct Model {
     if (!room) room = grow(request);
     if (!room) {
       std::erase_if(slabs, [&](const auto& entry) {
-        const auto first = occupants.lower_bound(entry.first);
-        const bool idle = first == occupants.end() || first->first >= entry.second.range.end();
+        const auto first = records.lower_bound(entry.first);
+        const bool idle = first == records.end() || first->first >= entry.second.range.end();
         return idle && drained(entry.second.stream);
       });
       room = grow(request);
@@ -105,22 +105,22 @@ struct Model {
     return round_up(room->start, request.alignment);
   }
 
-  void hold_if_used(Range range, const Occupant& from) {
+  void hold_if_used(Range range, const BlockRecord& from) {
     if (range.empty() || from.uses.empty()) return;
-    occupants[range.start] = {range.size, from.tag, false, from.uses};
+    records[range.start] = {range.size, from.tag, false, from.uses};
   }
 
   void end_uses(StreamPoint point, std::optional<StreamId> waiter = std::nullopt) {
-    for (auto at = occupants.begin(); at != occupants.end();) {
-      Occupant& occupant = at->second;
-      const auto use = occupant.uses.find(point.stream);
-      if (use != occupant.uses.end() && use->second <= point.ticket &&
+    for (auto at = records.begin(); at != records.end();) {
+      BlockRecord& record = at->second;
+      const auto use = record.uses.find(point.stream);
+      if (use != record.uses.end() && use->second <= point.ticket &&
           (!waiter || slab_of(at->first).stream == waiter)) {
-        occupant.uses.erase(use);
+        record.uses.erase(use);
       }
-      const bool ends = !occupant.live && occupant.uses.empty();
-      if (ends) released.emplace(at->first, occupant.size);
-      at = ends ? occupants.erase(at) : std::next(at);
+      const bool ends = !record.live && record.uses.empty();
+      if (ends) released.emplace(at->first, record.size);
+      at = ends ? records.erase(at) : std::next(at);
     }
   }
 
@@ -131,7 +131,7 @@ struct Model {
 
   PoolConfig config;
   std::map<Address, Extent> slabs;
-  std::map<Address, Occupant> occupants;
+  std::map<Address, BlockRecord> records;
   std::array<std::uint64_t, kStreams> reached{};
   std::multiset<std::pair<Address, std::size_t>> released;
 };
@@ -201,7 +201,7 @@ class Trial final : PoolOwner {
     REQUIRE(block.has_value() == expected.has_value());
     if (!block) return;
     REQUIRE(block->range.start == *expected);
-    model_.occupants[*expected] = {request.size, request.tag, true, {}};
+    model_.records[*expected] = {request.size, request.tag, true, {}};
   }
 
   void allocate_group() {
@@ -224,13 +224,13 @@ class Trial final : PoolOwner {
     REQUIRE(pool_.allocate_group(members, blocks) == expected.has_value());
     for (std::size_t index = 0; expected && index < members.size(); ++index) {
       REQUIRE(blocks[index].range.start == *expected + offsets[index]);
-      model_.occupants[*expected + offsets[index]] = {
+      model_.records[*expected + offsets[index]] = {
           offsets[index + 1] - offsets[index], members[index].tag, true, {}};
     }
   }
 
   void free(Address start) {
-    const Model::Occupant old = model_.occupants.extract(start).mapped();
+    const Model::BlockRecord old = model_.records.extract(start).mapped();
     const Block block = pool_.free(start).value();
     REQUIRE(block.range.size == old.size);
     REQUIRE(block.has_pending_uses == !old.uses.empty());
@@ -240,26 +240,26 @@ class Trial final : PoolOwner {
 
   void resize(Address start) {
     const std::size_t size = any_size();
-    const auto above = model_.occupants.upper_bound(start);
+    const auto above = model_.records.upper_bound(start);
     const Address limit = std::min(model_.slab_of(start).range.end(),
-                                   above == model_.occupants.end() ? SIZE_MAX : above->first);
+                                   above == model_.records.end() ? SIZE_MAX : above->first);
     const Address end = start + rounded(size);
     REQUIRE(pool_.resize(start, size).has_value() == (end <= limit));
     if (end > limit) return;
-    Model::Occupant& occupant = model_.occupants[start];
-    model_.hold_if_used(Range::between(end, start + occupant.size), occupant);
-    occupant.size = end - start;
+    Model::BlockRecord& record = model_.records[start];
+    model_.hold_if_used(Range::between(end, start + record.size), record);
+    record.size = end - start;
   }
 
   void free_except(Address start) {
-    const Model::Occupant old = model_.occupants.extract(start).mapped();
+    const Model::BlockRecord old = model_.records.extract(start).mapped();
     std::vector<Range> keep;
     Range rest{start, old.size};
-    for (std::size_t pieces = below(4); pieces > 0 && !rest.empty(); --pieces) {
+    for (std::size_t ranges_left = below(4); ranges_left > 0 && !rest.empty(); --ranges_left) {
       const Address low = rest.start + round_down(below(rest.size), pool_.granule());
       keep.push_back({low, 1 + below(rest.end() - low)});
       model_.hold_if_used(Range::between(rest.start, low), old);
-      model_.occupants[low] = {rounded(keep.back().size), old.tag, true, old.uses};
+      model_.records[low] = {rounded(keep.back().size), old.tag, true, old.uses};
       rest = Range::between(low + rounded(keep.back().size), rest.end());
     }
     model_.hold_if_used(rest, old);
@@ -274,7 +274,7 @@ class Trial final : PoolOwner {
   void record_use(Address start) {
     const StreamPoint until = any_point();
     REQUIRE(pool_.record_use(start, until) == PoolOutcome::kDone);
-    std::uint64_t& ticket = model_.occupants[start].uses[until.stream];
+    std::uint64_t& ticket = model_.records[start].uses[until.stream];
     ticket = std::max(ticket, until.ticket);
   }
 
@@ -311,10 +311,10 @@ class Trial final : PoolOwner {
     std::size_t used = 0;
     std::size_t held = 0;
     live_.clear();
-    for (const auto& [start, occupant] : model_.occupants) {
-      (occupant.live ? used : held) += occupant.size;
-      if (!occupant.live) continue;
-      expected.emplace_back(start, occupant.size, occupant.tag, !occupant.uses.empty());
+    for (const auto& [start, record] : model_.records) {
+      (record.live ? used : held) += record.size;
+      if (!record.live) continue;
+      expected.emplace_back(start, record.size, record.tag, !record.uses.empty());
       live_.push_back(start);
     }
     peak_used_ = std::max(peak_used_, used);

@@ -45,7 +45,7 @@ struct Fixture {
     return take({.size = size, .region = region, .stream = stream});
   }
 
-  // The idle sizes afterwards.
+  // Frees the block, and returns the sizes of the free ranges in its stream and region.
   Sizes drop(Address start) {
     const std::optional<Block> block = pool.free(start);
     REQUIRE(block);

@@ -1,7 +1,8 @@
-// One accelerator, in verbs that every vendor's driver has.
+// One accelerator, through the operations that every vendor's driver has.
 //
-// Any thread may call these: each makes the device current and then restores the caller's.
-// Calls that give something up report nothing, since they fail only once the driver has gone.
+// Any thread may call these, and they take no lock of ours. Each makes the device current and then
+// restores the caller's. Calls that release something report nothing, since they fail only once the
+// driver has shut down.
 #pragma once
 
 #include <memory>
@@ -22,12 +23,12 @@ class Accelerator {
   Accelerator& operator=(const Accelerator&) = delete;
   virtual ~Accelerator() = default;
 
-  // For a Failure::kDriver.
+  // These two take a status of Failure::kDriver.
   virtual std::string describe(Status failed) const = 0;
   virtual bool is_out_of_memory(Status failed) const = 0;
-  // But for the page sizes, which follow from the granularity.
+  // The caller fills in the page sizes, which follow from the granularity.
   virtual DriverTraits traits() const = 0;
-  // Whether physical memory may be mapped at two addresses at once.
+  // Says whether physical memory may be mapped at two addresses at once.
   virtual bool can_alias() const = 0;
 
   virtual Status granularity(std::size_t& bytes) = 0;
@@ -42,7 +43,7 @@ class Accelerator {
   virtual Status map(Range range, Physical memory) = 0;
   virtual Status unmap(Range range) = 0;
 
-  // Page-locked.
+  // The memory is page-locked.
   virtual Status allocate_host(std::size_t size, Address& start) = 0;
   virtual void free_host(Address start) = 0;
 
@@ -63,7 +64,7 @@ class Accelerator {
   virtual Status wait_for_event(Event event) = 0;
 };
 
-// Null, with a reason that names the library, if the device cannot be used.
+// If the device cannot be used, these return null, and `why` gives a reason that names the library.
 std::unique_ptr<Accelerator> connect_cuda(int index, std::string& why);
 std::unique_ptr<Accelerator> connect_ascend(int index, std::string& why);
 

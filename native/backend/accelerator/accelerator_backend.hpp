@@ -1,36 +1,32 @@
 // An accelerator's memory. A frame is one physical allocation, since none can be unmapped in part.
 //
-// Attached pages are always writable: a device has no faults to report a first write, so the
-// engine trusts its pins. To be copied, a parked frame is mapped at a berth beyond the space, and
-// stays mapped there if the driver allows two mappings.
+// To be copied, a parked frame is mapped at its own *parking address* beyond the space. It stays
+// mapped there while it is attached, if the driver allows two mappings.
+//
+// There is no lock here. The residency lock guards the tables, and only one thread at a time
+// transfers a given frame.
 #pragma once
 
+#include "backend/accelerator/pin_only_backend.hpp"
 #include "backend/accelerator/transfers.hpp"
 #include "platform/mapped_array.hpp"
 
 namespace ebbtide {
 
-class AcceleratorBackend final : public Backend {
+class AcceleratorBackend final : public PinOnlyBackend {
  public:
   AcceleratorBackend(Accelerator& accelerator, Transfers& transfers)
       : accelerator_(accelerator), transfers_(transfers) {}
   ~AcceleratorBackend() override;
   Status open(const MemoryPlan& plan);
 
-  Range space() const override { return space_; }
-  std::size_t page_size() const override { return page_size_; }
-
   Status create_frame(Frame& frame) override;
   void destroy_frame(Frame frame) override;
   Status attach(Frame frame, Address page, Access access) override;
   Status park(Frame, Address page) override { return vacate(page); }
-  Status protect(Frame, Address, Access) override { return {}; }
   Status vacate(Address page) override;
-  bool lend_zeros(Address) override { return false; }
-  Status hand_to_kernel(Range) override { return {Failure::kMapping, ENOTSUP}; }
 
   Status prepare(Frame frame, bool zeroed) override;
-  std::byte* host_view(Frame) override { return nullptr; }
   Status copy_in(Frame frame, std::size_t offset, const std::byte* from, std::size_t size) override;
   Status copy_out(Frame frame, std::size_t offset, std::byte* to, std::size_t size) override;
   Status clear(Range range) override { return transfers_.zero(range); }
@@ -39,22 +35,19 @@ class AcceleratorBackend final : public Backend {
   struct FrameRecord {
     Accelerator::Physical memory;
     bool exists;
-    bool berthed;
+    bool is_mapped_for_copies;
   };
 
-  Range berth(Frame frame) const { return {space_.end() + (frame + 1UL) * page_size_, page_size_}; }
-  bool& is_mapped(Address page) { return mapped_[(page - space_.start) / page_size_]; }
-  Status enter_berth(Frame frame);
-  Status leave_berth(Frame frame);
+  Address parking_address(Frame frame) const { return space().end() + (frame + 1UL) * page_size(); }
+  bool& is_mapped(Address page) { return mapped_[(page - space().start) / page_size()]; }
+  Status map_for_copies(Frame frame);
+  Status unmap_for_copies(Frame frame);
 
   Accelerator& accelerator_;
   Transfers& transfers_;
-  std::size_t page_size_ = 0;
-  Range reserved_;  // the space, a gap, then the berths
-  Range space_;
+  Range reserved_;  // the space, a gap, then the parking addresses
   MappedArray<bool> mapped_;
   MappedArray<FrameRecord> frames_;
-  std::vector<Frame> unused_frames_;
 };
 
 }  // namespace ebbtide

@@ -89,13 +89,13 @@ class AcceleratorDriver final : public Driver {
   std::size_t granularity_;
   Transfers transfers_{*accelerator_};
   AcceleratorBackend backend_{*accelerator_, transfers_};
-  Mutex events_lock_;  // innermost
+  Mutex events_lock_;
   std::vector<Accelerator::Event> idle_events_;
 };
 
 }  // namespace
 
-std::unique_ptr<Driver> drive(std::unique_ptr<Accelerator> accelerator, std::string& why) {
+std::unique_ptr<Driver> make_driver(std::unique_ptr<Accelerator> accelerator, std::string& why) {
   if (accelerator == nullptr) return nullptr;
   std::size_t granularity = 0;
   if (const Status asked = accelerator->granularity(granularity); !asked.ok()) {

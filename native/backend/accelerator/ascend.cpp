@@ -1,5 +1,5 @@
-// Huawei Ascend NPUs. Works in the device's default context, which the frameworks use too; so it
-// never resets the device or finalises the library.
+// Huawei Ascend NPUs. This works in the device's default context, which the frameworks use too. So
+// it never resets the device or finalises the library.
 #include "backend/accelerator/accelerator.hpp"
 #include "backend/accelerator/ascend_abi.hpp"
 
@@ -8,7 +8,7 @@ namespace {
 
 class Ascend final : public Accelerator {
  public:
-  // Empty, or why not.
+  // Returns an empty string, or else why the device cannot be used.
   std::string connect(int index) {
     if (!api_.library.problem().empty()) return api_.library.problem();
     std::uint32_t count = 0;
@@ -21,10 +21,10 @@ class Ascend final : public Accelerator {
     if (properties_.location.id >= count) {
       return "libascendcl.so finds " + std::to_string(count) + " device(s)";
     }
-    const ascend::Handle callers = current_context();
+    const ascend::Handle previous = current_context();
     status = api_.set_device(index);
     if (status.ok()) status = api_.get_context(&context_);
-    restore(callers);
+    restore(previous);
     return status.ok() ? "" : describe(status);
   }
 
@@ -38,7 +38,8 @@ class Ascend final : public Accelerator {
   bool can_alias() const override { return false; }
 
   Status granularity(std::size_t& bytes) override {
-    bytes = 2 * kMiB;  // documented for huge pages, in releases that cannot be asked
+    // Older releases cannot be asked. This is their documented size for huge pages.
+    bytes = 2 * kMiB;
     if (!api_.granularity.exists()) return {};
     return call(api_.granularity, &properties_, ascend::kMinimumGranularity, &bytes);
   }
@@ -47,22 +48,22 @@ class Ascend final : public Accelerator {
   }
 
   Status reserve(std::size_t size, Address& start) override {
-    return obtain(start, api_.reserve, size, 0, nullptr, ascend::kReserveForHugePages);
+    return call_for_pointer(start, api_.reserve, size, 0, nullptr, ascend::kReserveForHugePages);
   }
-  void unreserve(Range range) override { give_up(api_.unreserve, bytes_at(range.start)); }
+  void unreserve(Range range) override { call_unchecked(api_.unreserve, bytes_at(range.start)); }
   Status create(std::size_t size, Physical& memory) override {
-    return obtain(memory, api_.create, size, &properties_, 0);
+    return call_for_pointer(memory, api_.create, size, &properties_, 0);
   }
-  void release(Physical memory) override { give_up(api_.release, bytes_at(memory)); }
+  void release(Physical memory) override { call_unchecked(api_.release, bytes_at(memory)); }
   Status map(Range range, Physical memory) override {
     return call(api_.map, bytes_at(range.start), range.size, 0, bytes_at(memory), 0);
   }
   Status unmap(Range range) override { return call(api_.unmap, bytes_at(range.start)); }
 
   Status allocate_host(std::size_t size, Address& start) override {
-    return obtain(start, api_.allocate_host, size);
+    return call_for_pointer(start, api_.allocate_host, size);
   }
-  void free_host(Address start) override { give_up(api_.free_host, bytes_at(start)); }
+  void free_host(Address start) override { call_unchecked(api_.free_host, bytes_at(start)); }
 
   Status copy(CopyKind kind, Address to, Address from, std::size_t size, Stream stream) override {
     const int direction = kind == CopyKind::kToDevice ? ascend::kHostToDevice
@@ -75,7 +76,7 @@ class Ascend final : public Accelerator {
   }
 
   Status create_stream(Stream& stream) override { return call(api_.create_stream, &stream); }
-  void destroy_stream(Stream stream) override { give_up(api_.destroy_stream, stream); }
+  void destroy_stream(Stream stream) override { call_unchecked(api_.destroy_stream, stream); }
   Status wait_for_stream(Stream stream) override { return call(api_.synchronize_stream, stream); }
   Status wait_for_device() override { return call(api_.synchronize_device); }
   Status order_after(Stream stream, Event event) override {
@@ -85,7 +86,7 @@ class Ascend final : public Accelerator {
   Status create_event(Event& event) override {
     return call(api_.create_event, &event, ascend::kEventStreamsCanWaitOn);
   }
-  void destroy_event(Event event) override { give_up(api_.destroy_event, event); }
+  void destroy_event(Event event) override { call_unchecked(api_.destroy_event, event); }
   Status record(Event event, Stream stream) override {
     return call(api_.record_event, event, stream);
   }
@@ -102,29 +103,29 @@ class Ascend final : public Accelerator {
     ascend::Handle context = nullptr;
     return api_.get_context(&context).ok() ? context : nullptr;
   }
-  // A thread that had no context keeps ours: there is no call to clear it.
-  void restore(ascend::Handle callers) const {
-    if (callers != nullptr && callers != context_) static_cast<void>(api_.set_context(callers));
+  // A thread that had no context keeps ours, because there is no call to clear it.
+  void restore(ascend::Handle previous) const {
+    if (previous != nullptr && previous != context_) static_cast<void>(api_.set_context(previous));
   }
 
   template <class Function, class... Arguments>
   Status call(const Function& function, Arguments... arguments) const {
-    const ascend::Handle callers = current_context();
-    if (callers != context_) EBBTIDE_TRY(api_.set_context(context_));
+    const ascend::Handle previous = current_context();
+    if (previous != context_) EBBTIDE_TRY(api_.set_context(context_));
     const Status status = function(arguments...);
-    restore(callers);
+    restore(previous);
     return status;
   }
-  // For a function whose first argument receives a pointer.
+  // Calls a function whose first argument receives a pointer.
   template <class Function, class... Arguments>
-  Status obtain(Address& result, const Function& function, Arguments... arguments) const {
+  Status call_for_pointer(Address& result, const Function& function, Arguments... arguments) const {
     void* pointer = nullptr;
     const Status status = call(function, &pointer, arguments...);
     result = address_of(pointer);
     return status;
   }
   template <class... Arguments>
-  void give_up(const Arguments&... arguments) const {
+  void call_unchecked(const Arguments&... arguments) const {
     static_cast<void>(call(arguments...));
   }
 

@@ -28,7 +28,7 @@ inline constexpr int kDeviceToDevice = 3;
 inline constexpr std::uint32_t kEventStreamsCanWaitOn = 1;
 inline constexpr int kEventComplete = 1;  // the opposite of aclrtStreamQuery's
 
-// In the opposite order to CUDA's.
+// These fields are in the opposite order to CUDA's.
 struct Location {
   std::uint32_t id = 0;
   int type = kOnDevice;

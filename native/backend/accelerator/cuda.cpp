@@ -1,4 +1,4 @@
-// NVIDIA GPUs. Works in the device's primary context, which the frameworks use too.
+// NVIDIA GPUs. This works in the device's primary context, which the frameworks use too.
 #include "backend/accelerator/accelerator.hpp"
 #include "backend/accelerator/cuda_abi.hpp"
 
@@ -11,7 +11,7 @@ class Cuda final : public Accelerator {
     if (context_ != nullptr) static_cast<void>(api_.release_context(device_));
   }
 
-  // Empty, or why not.
+  // Returns an empty string, or else why the device cannot be used.
   std::string connect(int index) {
     if (!api_.library.problem().empty()) return api_.library.problem();
     int count = 0, supported = 0;
@@ -49,16 +49,16 @@ class Cuda final : public Accelerator {
   Status reserve(std::size_t size, Address& start) override {
     return call(api_.reserve, &start, size, 0, 0, 0);
   }
-  void unreserve(Range range) override { give_up(api_.unreserve, range.start, range.size); }
+  void unreserve(Range range) override { call_unchecked(api_.unreserve, range.start, range.size); }
   Status create(std::size_t size, Physical& memory) override {
     return call(api_.create, &memory, size, &properties_, 0);
   }
-  void release(Physical memory) override { give_up(api_.release, memory); }
+  void release(Physical memory) override { call_unchecked(api_.release, memory); }
   Status map(Range range, Physical memory) override {
     EBBTIDE_TRY(call(api_.map, range.start, range.size, 0, memory, 0));
     const cuda::Permission permission{properties_.location};
     const Status permitted = call(api_.permit, range.start, range.size, &permission, 1);
-    if (!permitted.ok()) give_up(api_.unmap, range.start, range.size);
+    if (!permitted.ok()) call_unchecked(api_.unmap, range.start, range.size);
     return permitted;
   }
   Status unmap(Range range) override { return call(api_.unmap, range.start, range.size); }
@@ -69,7 +69,7 @@ class Cuda final : public Accelerator {
     start = address_of(pointer);
     return {};
   }
-  void free_host(Address start) override { give_up(api_.free_host, bytes_at(start)); }
+  void free_host(Address start) override { call_unchecked(api_.free_host, bytes_at(start)); }
 
   Status copy(CopyKind kind, Address to, Address from, std::size_t size, Stream stream) override {
     switch (kind) {
@@ -85,7 +85,7 @@ class Cuda final : public Accelerator {
   Status create_stream(Stream& stream) override {
     return call(api_.create_stream, &stream, cuda::kNonBlockingStream);
   }
-  void destroy_stream(Stream stream) override { give_up(api_.destroy_stream, stream); }
+  void destroy_stream(Stream stream) override { call_unchecked(api_.destroy_stream, stream); }
   Status wait_for_stream(Stream stream) override { return call(api_.synchronize_stream, stream); }
   Status wait_for_device() override { return call(api_.synchronize_context); }
   Status order_after(Stream stream, Event event) override {
@@ -95,7 +95,7 @@ class Cuda final : public Accelerator {
   Status create_event(Event& event) override {
     return call(api_.create_event, &event, cuda::kUntimedEvent);
   }
-  void destroy_event(Event event) override { give_up(api_.destroy_event, event); }
+  void destroy_event(Event event) override { call_unchecked(api_.destroy_event, event); }
   Status record(Event event, Stream stream) override {
     return call(api_.record_event, event, stream);
   }
@@ -116,7 +116,7 @@ class Cuda final : public Accelerator {
     return status;
   }
   template <class... Arguments>
-  void give_up(const Arguments&... arguments) const {
+  void call_unchecked(const Arguments&... arguments) const {
     static_cast<void>(call(arguments...));
   }
 

@@ -1,4 +1,5 @@
 // A vendor's library, loaded at run time so that one wheel serves machines with and without it.
+// Nothing changes once its functions are constructed, so it needs no lock.
 #pragma once
 
 #include <string>
@@ -8,22 +9,23 @@
 
 namespace ebbtide {
 
-// Never unloaded: drivers keep threads and exit handlers.
+// The library is never unloaded, because drivers keep threads and exit handlers.
 class DriverLibrary {
  public:
   enum class Need : std::uint8_t { kRequired, kOptional };
 
   explicit DriverLibrary(const char* name);
 
-  // Empty if the library and all its required symbols were found.
+  // This is empty if the library and all its required symbols were found.
   const std::string& problem() const { return problem_; }
   const std::vector<const char*>& symbols() const { return symbols_; }
-  // "cuMemMap in libcuda.so.1 failed with error 2"
+  // Returns text such as "cuMemMap in libcuda.so.1 failed with error 2".
   std::string describe(Status failed) const;
-  // The vendor's own result.
+  // Returns the vendor's own error code.
   static int code_of(Status status) { return status.error & kCodeMask; }
 
-  // A function that returns 0 or an error code. A failed Status says which function it was.
+  // A function of the library that returns 0 or an error code. The `error` of a failed Status holds
+  // the function's ordinal in its high bits, and the code in the low ones.
   template <class... Arguments>
   class Function {
    public:

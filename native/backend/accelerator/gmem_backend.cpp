@@ -1,8 +1,5 @@
 #include "backend/accelerator/gmem_backend.hpp"
 
-#include <sys/mman.h>
-#include <sys/syscall.h>
-
 #include <cstring>
 
 #include "platform/memory.hpp"
@@ -10,12 +7,11 @@
 namespace ebbtide {
 namespace {
 
-// MAP_PEER_SHARED. Other kernels ignore it.
+// This is openEuler's MAP_PEER_SHARED. Other kernels ignore it.
 constexpr int kPeerShared = 0x8000000;
 
 Status map(std::size_t size, int flags, Range& range) {
-  const long start = sys::call(SYS_mmap, 0, size, PROT_READ | PROT_WRITE,
-                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
+  const long start = sys::map({0, size}, sys::kReadWrite, sys::kLazyZeros | flags);
   EBBTIDE_TRY(status_of(start, Failure::kMapping));
   range = {static_cast<Address>(start), size};
   return {};
@@ -29,10 +25,11 @@ void unmap(Range range) {
 
 GmemBackend::~GmemBackend() {
   unmap(shared_);
-  unmap(berths_);
+  unmap(parking_area_);
 }
 
-// The library loads without the kernel's support, and some builds of it only return success.
+// The library loads even without the kernel's support, and some builds of it do nothing but return
+// success. So this releases a trial page, and checks that its contents are gone.
 std::string GmemBackend::probe() {
   constexpr std::uint64_t kMark = 0x6562627469646521;
   if (!library_.problem().empty()) return library_.problem();
@@ -52,38 +49,30 @@ std::string GmemBackend::probe() {
 
 Status GmemBackend::open(const MemoryPlan& plan) {
   if (plan.numa_node >= 0) return {Failure::kMapping, ENOTSUP};
-  page_size_ = plan.page_size;
-  if (berths_.empty()) EBBTIDE_TRY(map(plan.max_frames * page_size_, 0, berths_));
-  EBBTIDE_TRY(map(plan.space_bytes + page_size_, kPeerShared, shared_));
-  space_ = {round_up(shared_.start, page_size_), plan.space_bytes};
-  places_.resize(plan.max_frames);
-  for (Frame frame = plan.max_frames; frame-- != 0;) unused_frames_.push_back(frame);
-  return {};
-}
-
-Status GmemBackend::create_frame(Frame& frame) {
-  if (unused_frames_.empty()) return {Failure::kMapping, ENOMEM};
-  frame = unused_frames_.back();
-  unused_frames_.pop_back();
+  if (parking_area_.empty()) EBBTIDE_TRY(map(plan.max_frames * plan.page_size, 0, parking_area_));
+  EBBTIDE_TRY(map(plan.space_bytes + plan.page_size, kPeerShared, shared_));
+  open_space(plan, shared_);
+  contents_at_.resize(plan.max_frames);
   return {};
 }
 
 void GmemBackend::destroy_frame(Frame frame) {
   const Locked locked(lock_);
-  static_cast<void>(drop_contents(frame));  // or prepare() will, when the number is used again
-  unused_frames_.push_back(frame);
+  // If this fails, prepare() tries again when the frame's number is reused.
+  static_cast<void>(drop_contents(frame));
+  return_frame_number(frame);
 }
 
 Status GmemBackend::attach(Frame frame, Address page, Access) {
   const Locked locked(lock_);
-  const Address place = places_[frame];
-  if (place == page) return {};
-  if (place != 0) std::memcpy(bytes_at(page), bytes_at(place), page_size_);
+  const Address location = contents_at_[frame];
+  if (location == page) return {};
+  if (location != 0) std::memcpy(bytes_at(page), bytes_at(location), page_size());
   EBBTIDE_TRY(drop_contents(frame));
-  // A frame that is still lodged there no longer belongs to the page, and holds nothing of use.
-  if (lodgers_.contains(page)) places_[lodgers_[page]] = 0;
-  lodgers_[page] = frame;
-  places_[frame] = page;
+  // Another frame may still have its contents in this page. They are of no use any more.
+  if (frame_in_page_.contains(page)) contents_at_[frame_in_page_[page]] = 0;
+  frame_in_page_[page] = frame;
+  contents_at_[frame] = page;
   return {};
 }
 
@@ -92,7 +81,7 @@ Status GmemBackend::prepare(Frame frame, bool zeroed) {
     const Locked locked(lock_);
     EBBTIDE_TRY(drop_contents(frame));
   }
-  if (zeroed) contents(frame);  // a berth starts as zeros
+  if (zeroed) contents(frame);  // a parking address starts as zeros
   return {};
 }
 
@@ -114,20 +103,20 @@ Status GmemBackend::clear(Range range) {
 
 std::byte* GmemBackend::contents(Frame frame) {
   const Locked locked(lock_);
-  if (places_[frame] == 0) places_[frame] = berths_.start + frame * page_size_;
-  return bytes_at(places_[frame]);
+  if (contents_at_[frame] == 0) contents_at_[frame] = parking_area_.start + frame * page_size();
+  return bytes_at(contents_at_[frame]);
 }
 
 Status GmemBackend::drop_contents(Frame frame) {
-  const Address place = places_[frame];
-  if (space_.contains(place)) {
-    EBBTIDE_TRY(free_eagerly_(place, page_size_, nullptr));
-    lodgers_.erase(place);
-  } else if (place != 0) {
+  const Address location = contents_at_[frame];
+  if (space().contains(location)) {
+    EBBTIDE_TRY(free_eagerly_(location, page_size(), nullptr));
+    frame_in_page_.erase(location);
+  } else if (location != 0) {
     EBBTIDE_TRY(
-        status_of(sys::call(SYS_madvise, place, page_size_, MADV_DONTNEED), Failure::kMapping));
+        status_of(sys::advise({location, page_size()}, MADV_DONTNEED), Failure::kMapping));
   }
-  places_[frame] = 0;
+  contents_at_[frame] = 0;
   return {};
 }
 

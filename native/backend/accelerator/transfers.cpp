@@ -8,9 +8,9 @@
 namespace ebbtide {
 
 Transfers::~Transfers() {
-  for (const Lane& lane : idle_lanes_) {
-    if (lane.stream != nullptr) accelerator_.destroy_stream(lane.stream);
-    if (lane.staging != 0) accelerator_.free_host(lane.staging);
+  for (const Channel& channel : idle_channels_) {
+    if (channel.stream != nullptr) accelerator_.destroy_stream(channel.stream);
+    if (channel.staging != 0) accelerator_.free_host(channel.staging);
   }
 }
 
@@ -39,45 +39,45 @@ bool Transfers::is_page_locked(const std::byte* memory) {
 }
 
 template <class Work>
-Status Transfers::on_a_lane(Work work) {
-  Lane lane;
-  if (const Locked locked(lock_); !idle_lanes_.empty()) {
-    lane = idle_lanes_.back();
-    idle_lanes_.pop_back();
+Status Transfers::with_channel(Work work) {
+  Channel channel;
+  if (const Locked locked(lock_); !idle_channels_.empty()) {
+    channel = idle_channels_.back();
+    idle_channels_.pop_back();
   }
-  Status status = open(lane);
-  if (status.ok()) status = work(lane);
+  Status status = open(channel);
+  if (status.ok()) status = work(channel);
   const Locked locked(lock_);
-  idle_lanes_.push_back(lane);
+  idle_channels_.push_back(channel);
   return status;
 }
 
-Status Transfers::open(Lane& lane) {
-  if (Accelerator::Stream stream = nullptr; lane.stream == nullptr) {
+Status Transfers::open(Channel& channel) {
+  if (Accelerator::Stream stream = nullptr; channel.stream == nullptr) {
     EBBTIDE_TRY(accelerator_.create_stream(stream));
-    lane.stream = stream;
+    channel.stream = stream;
   }
-  if (Address staging = 0; lane.staging == 0) {
+  if (Address staging = 0; channel.staging == 0) {
     EBBTIDE_TRY(accelerator_.allocate_host(kStagingBytes, staging));
-    lane.staging = staging;
+    channel.staging = staging;
   }
   return {};
 }
 
-Status Transfers::copy(const Lane& lane, CopyKind kind, Address to, Address from,
+Status Transfers::copy(const Channel& channel, CopyKind kind, Address to, Address from,
                        std::size_t size) {
-  EBBTIDE_TRY(accelerator_.copy(kind, to, from, size, lane.stream));
-  return accelerator_.wait_for_stream(lane.stream);
+  EBBTIDE_TRY(accelerator_.copy(kind, to, from, size, channel.stream));
+  return accelerator_.wait_for_stream(channel.stream);
 }
 
 Status Transfers::upload(Address to, const std::byte* from, std::size_t size) {
   if (size == 0) return {};
-  return on_a_lane([&](const Lane& lane) {
-    if (is_page_locked(from)) return copy(lane, CopyKind::kToDevice, to, address_of(from), size);
+  return with_channel([&](const Channel& channel) {
+    if (is_page_locked(from)) return copy(channel, CopyKind::kToDevice, to, address_of(from), size);
     for (std::size_t done = 0; done < size; done += kStagingBytes) {
       const std::size_t part = std::min(kStagingBytes, size - done);
-      std::memcpy(bytes_at(lane.staging), from + done, part);
-      EBBTIDE_TRY(copy(lane, CopyKind::kToDevice, to + done, lane.staging, part));
+      std::memcpy(bytes_at(channel.staging), from + done, part);
+      EBBTIDE_TRY(copy(channel, CopyKind::kToDevice, to + done, channel.staging, part));
     }
     return Status{};
   });
@@ -85,12 +85,12 @@ Status Transfers::upload(Address to, const std::byte* from, std::size_t size) {
 
 Status Transfers::download(std::byte* to, Address from, std::size_t size) {
   if (size == 0) return {};
-  return on_a_lane([&](const Lane& lane) {
-    if (is_page_locked(to)) return copy(lane, CopyKind::kToHost, address_of(to), from, size);
+  return with_channel([&](const Channel& channel) {
+    if (is_page_locked(to)) return copy(channel, CopyKind::kToHost, address_of(to), from, size);
     for (std::size_t done = 0; done < size; done += kStagingBytes) {
       const std::size_t part = std::min(kStagingBytes, size - done);
-      EBBTIDE_TRY(copy(lane, CopyKind::kToHost, lane.staging, from + done, part));
-      std::memcpy(to + done, bytes_at(lane.staging), part);
+      EBBTIDE_TRY(copy(channel, CopyKind::kToHost, channel.staging, from + done, part));
+      std::memcpy(to + done, bytes_at(channel.staging), part);
     }
     return Status{};
   });
@@ -98,9 +98,9 @@ Status Transfers::download(std::byte* to, Address from, std::size_t size) {
 
 Status Transfers::zero(Range range) {
   if (range.empty()) return {};
-  return on_a_lane([&](const Lane& lane) {
-    EBBTIDE_TRY(accelerator_.zero(range, lane.stream));
-    return accelerator_.wait_for_stream(lane.stream);
+  return with_channel([&](const Channel& channel) {
+    EBBTIDE_TRY(accelerator_.zero(range, channel.stream));
+    return accelerator_.wait_for_stream(channel.stream);
   });
 }
 

@@ -1,8 +1,8 @@
 // Blocking transfers between an accelerator and the host, and the page-locked memory they need.
 //
-// Each transfer under way has a lane: a stream of its own, so that it waits for no kernel and no
-// other transfer, and a page-locked buffer for host memory that is not. Thread-safe; the lock is
-// innermost.
+// Each transfer under way has a *channel* to itself. That is a stream, so that it waits for no
+// kernel and no other transfer, and a staging buffer for host memory that is not page-locked. Every
+// call is thread-safe, and the lock is innermost.
 #pragma once
 
 #include <vector>
@@ -19,7 +19,7 @@ class Transfers {
   Transfers& operator=(const Transfers&) = delete;
   ~Transfers();
 
-  // Page-aligned.
+  // The memory is page-locked and page-aligned.
   Status allocate_host(std::size_t size, std::byte*& memory);
   void free_host(std::byte* memory);
 
@@ -28,21 +28,21 @@ class Transfers {
   Status zero(Range range);
 
  private:
-  struct Lane {
+  struct Channel {
     Accelerator::Stream stream = nullptr;
     Address staging = 0;
   };
   static constexpr std::size_t kStagingBytes = 2 * kMiB;
 
-  template <class Work>  // Status(Lane&)
-  Status on_a_lane(Work work);
-  Status open(Lane& lane);
-  Status copy(const Lane& lane, CopyKind kind, Address to, Address from, std::size_t size);
+  template <class Work>  // Status(const Channel&)
+  Status with_channel(Work work);
+  Status open(Channel& channel);
+  Status copy(const Channel& channel, CopyKind kind, Address to, Address from, std::size_t size);
   bool is_page_locked(const std::byte* memory);
 
   Accelerator& accelerator_;
   Mutex lock_;
-  std::vector<Lane> idle_lanes_;
+  std::vector<Channel> idle_channels_;
   std::vector<Range> page_locked_;
 };
 

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <system_error>
 
+#include "platform/memory.hpp"
+
 namespace ebbtide {
 namespace {
 
@@ -26,7 +28,7 @@ void HostQueue::finish_task() {
   progress_.notify_all();
 }
 
-// Bounded, so that Python gets to see a Ctrl-C.
+// The wait is bounded, so that Python gets to see a Ctrl-C.
 void HostQueue::wait_a_while(std::uint64_t tasks) {
   const Locked locked(lock_);
   if (!has_finished(tasks)) progress_.wait(lock_, 100 * sys::kMillisecond);

@@ -1,5 +1,7 @@
-// The host as a device. Its streams are worker threads that the library runs; what is kept here is
-// how far each has got. A worker calls copy() and order_after() itself, when their turn comes.
+// The host as a device. Its streams are worker threads that the library runs, and this file only
+// counts their tasks. A worker calls copy() and order_after() itself, when their turn comes.
+//
+// Every call is thread-safe, and none is signal-safe. A queue's lock is innermost.
 #pragma once
 
 #include "backend/driver.hpp"
@@ -8,7 +10,8 @@
 
 namespace ebbtide {
 
-// Its address is the stream's handle.
+// Counts the tasks that one stream has been given and has finished. Its address is the stream's
+// handle.
 class HostQueue {
  public:
   void add_task() { ++added_; }
@@ -21,7 +24,7 @@ class HostQueue {
  private:
   std::atomic<std::uint64_t> added_{0};
   std::atomic<std::uint64_t> finished_{0};
-  Mutex lock_;  // innermost
+  Mutex lock_;
   Condition progress_;
 };
 
