@@ -20,10 +20,10 @@ using NativeEvent = std::uintptr_t;
 enum class CopyKind : std::uint8_t { kToDevice, kToHost, kWithinDevice };
 
 struct DriverTraits {
-  std::size_t page_size = 2 * kMiB;  // the default for a device
+  std::size_t page_size = 2 * kMiB;           // the default for a device
   std::size_t smallest_page_size = 2 * kMiB;  // both are powers of two
   std::size_t alignment = 512;                // of every block
-  std::size_t padding = 0;  // bytes that kernels may touch after a block
+  std::size_t padding = 0;                    // bytes that kernels may touch after a block
   bool host_addressable = false;              // the processor can use pinned addresses
   int dlpack_device_type = 0;                 // a DLDeviceType; 0 for none
 };

@@ -21,8 +21,9 @@ class Cuda final : public Accelerator {
     if (index >= count) return "libcuda.so.1 finds " + std::to_string(count) + " device(s)";
     status = api_.get_device(&device_, index);
     if (status.ok()) status = api_.get_attribute(&supported, cuda::kSupportsVirtualMemory, device_);
-    if (status.ok() && supported == 0)
+    if (status.ok() && supported == 0) {
       return "libcuda.so.1 offers no virtual memory on this device";
+    }
     if (status.ok()) status = api_.retain_context(&context_, device_);
     properties_.location.id = device_;
     return status.ok() ? "" : describe(status);

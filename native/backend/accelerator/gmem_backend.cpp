@@ -113,8 +113,7 @@ Status GmemBackend::drop_contents(Frame frame) {
     EBBTIDE_TRY(free_eagerly_(location, page_size(), nullptr));
     frame_in_page_.erase(location);
   } else if (location != 0) {
-    EBBTIDE_TRY(
-        status_of(sys::advise({location, page_size()}, MADV_DONTNEED), Failure::kMapping));
+    EBBTIDE_TRY(status_of(sys::advise({location, page_size()}, MADV_DONTNEED), Failure::kMapping));
   }
   contents_at_[frame] = 0;
   return {};

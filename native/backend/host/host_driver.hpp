@@ -10,8 +10,7 @@
 
 namespace ebbtide {
 
-// Counts the tasks that one stream has been given and has finished. Its address is the stream's
-// handle.
+// Counts one stream's added and finished tasks. Its address is the stream's handle.
 class HostQueue {
  public:
   void add_task() { ++added_; }
