@@ -1,5 +1,6 @@
 // Placing and freeing blocks, and telling the residency engine which pages they occupy.
 #include <algorithm>
+#include <cassert>
 
 #include "device/device.hpp"
 
@@ -17,45 +18,46 @@ Outcome outcome_of(PoolOutcome outcome) {
 
 }  // namespace
 
-// Blocks start on a page where that wastes little, so that pins and offloads spare their
-// neighbours.
-Request Device::shaped(Request request) const {
-  constexpr std::size_t kLongPages = 16;
+// A block starts on a page boundary where that wastes little, so that pinning or offloading it does
+// not affect its neighbours.
+Request Device::padded_and_aligned(Request request) const {
+  constexpr std::size_t kPagesWorthAligning = 16;
   request.size += traits_.padding;
   if (request.size >= page_size_ &&
       (round_down(request.size, page_size_) == request.size ||
-       request.size >= std::min(kLongPages * page_size_, budget() / 2))) {
+       request.size >= std::min(kPagesWorthAligning * page_size_, budget() / 2))) {
     request.alignment = std::max(request.alignment, page_size_);
   }
   return request;
 }
 
-Outcome Device::admit(std::size_t size) {
+Outcome Device::check_capacity(std::size_t size) {
   if (size > budget()) return Refusal::kOverBudget;
   if (occupied_bytes_ + size <= capacity()) return {};
   poll();
   if (occupied_bytes_ + size <= capacity()) return {};
-  // Held blocks are as good as free: a pin that needs their room waits for them.
+  // Held blocks count as free here, because a pin that needs their room waits for them.
   const bool fits = occupied_bytes_ - pool_->stats().held_bytes + size <= capacity();
   return fits ? Refusal::kNone : Refusal::kOverCapacity;
 }
 
 bool Device::fits_beside_pins(Range range) {
-  if (held_pages_ * page_size_ + range.size + 2 * page_size_ <= budget()) return true;
-  return held_pages_ + std::ranges::count(holds_under(range), 0U) <= budget_pages_;
+  // Most blocks fit even if none of their pages is pinned yet, which saves counting those.
+  if (caller_pins_.pages() * page_size_ + range.size + 2 * page_size_ <= budget()) return true;
+  return caller_pins_.pages_with(range) <= budget_pages_;
 }
 
 Outcome Device::allocate(const Request& request, Block& block) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
-  EBBTIDE_CHECK(admit(request.size));
-  const std::optional<Block> placed = pool_->allocate(shaped(request));
+  EBBTIDE_CHECK(call.check_open());
+  EBBTIDE_CHECK(check_capacity(request.size));
+  const std::optional<Block> placed = pool_->allocate(padded_and_aligned(request));
   if (!placed) return Refusal::kNoAddresses;
   if (!fits_beside_pins(placed->range)) {
     pool_->free(placed->range.start);
     return Refusal::kOverBudget;
   }
-  occupy(placed->range);
+  mark_occupied(placed->range);
   occupied_bytes_ += placed->range.size;
   block = *placed;
   return {};
@@ -63,7 +65,7 @@ Outcome Device::allocate(const Request& request, Block& block) {
 
 Outcome Device::allocate_group(std::span<const Request> members, std::span<Block> blocks) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
+  EBBTIDE_CHECK(call.check_open());
   if (members.empty() || members.size() != blocks.size()) return Refusal::kInvalid;
   Request whole = members.front();
   whole.size = 0;
@@ -71,9 +73,9 @@ Outcome Device::allocate_group(std::span<const Request> members, std::span<Block
     if (member.size > budget()) return Refusal::kOverBudget;
     whole.size += round_up(std::max<std::size_t>(member.size, 1), traits_.alignment);
   }
-  EBBTIDE_CHECK(admit(whole.size));
+  EBBTIDE_CHECK(check_capacity(whole.size));
   std::vector<Request> requests(members.begin(), members.end());
-  requests.front().alignment = shaped(whole).alignment;
+  requests.front().alignment = padded_and_aligned(whole).alignment;
   requests.back().size += traits_.padding;
   if (!pool_->allocate_group(requests, blocks)) return Refusal::kNoAddresses;
   const Range range = Range::between(blocks.front().range.start, blocks.back().range.end());
@@ -81,14 +83,14 @@ Outcome Device::allocate_group(std::span<const Request> members, std::span<Block
     for (const Block& block : blocks) pool_->free(block.range.start);
     return Refusal::kOverBudget;
   }
-  for (const Block& block : blocks) occupy(block.range);
+  for (const Block& block : blocks) mark_occupied(block.range);
   occupied_bytes_ += range.size;
   return {};
 }
 
-Outcome Device::adopt(std::byte* home, std::size_t size, Block& block) {
+Outcome Device::adopt(std::byte* backing, std::size_t size, Block& block) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
+  EBBTIDE_CHECK(call.check_open());
   if (size > space_.size) return Refusal::kNoAddresses;
   Request request;
   request.size = round_up(std::max<std::size_t>(size + traits_.padding, 1), page_size_);
@@ -96,12 +98,13 @@ Outcome Device::adopt(std::byte* home, std::size_t size, Block& block) {
   const std::optional<Block> placed = pool_->allocate(request);
   if (!placed) return Refusal::kNoAddresses;
   block = *placed;
-  occupy(block.range);
-  poll();  // the pins of the pages' last users have completed, but may not have been ended
+  mark_occupied(block.range);
+  // The stream pins of the pages' last users have completed, but may not have been ended yet.
+  poll();
   Status status;
   {
     const Unlocked unlocked(lock_);
-    status = residency_->adopt({block.range.start, size}, home);
+    status = residency_->adopt({block.range.start, size}, backing);
     if (!status.ok()) static_cast<void>(residency_->discard(block.range));
   }
   if (!status.ok()) {
@@ -113,68 +116,60 @@ Outcome Device::adopt(std::byte* home, std::size_t size, Block& block) {
 
 Outcome Device::free(Address start) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.entered());
-  const std::optional<Block> freed = retire(start);
+  EBBTIDE_CHECK(call.check_not_forked());
+  const std::optional<Block> freed = free_in_pool(start);
   if (!freed) return Refusal::kUnknownBlock;
-  if (!freed->has_pending_uses) vacate(freed->range);
+  if (!freed->has_pending_uses) mark_unoccupied(freed->range);
   if (closed_) residency_->release_spare(SIZE_MAX);
   return {};
 }
 
 Outcome Device::free_adopted(Range block) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.entered());
+  EBBTIDE_CHECK(call.check_not_forked());
   poll();
   Status written;
   {
     const Unlocked unlocked(lock_);
     written = residency_->write_back(block);
-    // A block whose pages still know their old home must never be handed out again.
+    // If this fails the block is leaked: pages that keep their old backing must not be reused.
     EBBTIDE_CHECK(residency_->discard(block));
   }
-  const std::optional<Block> freed = retire(block.start);
+  const std::optional<Block> freed = free_in_pool(block.start);
   if (!freed) return Refusal::kUnknownBlock;
-  occupied_bytes_ += block.size;  // as vacate() expects
-  if (!freed->has_pending_uses) vacate(block);
+  // Adopted blocks are not counted, so this cancels what mark_unoccupied() subtracts.
+  occupied_bytes_ += block.size;
+  if (!freed->has_pending_uses) mark_unoccupied(block);
   if (closed_) residency_->release_spare(SIZE_MAX);
   return written;
 }
 
 Outcome Device::free_except(Address start, std::span<const Range> keep) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
+  EBBTIDE_CHECK(call.check_open());
   const std::optional<Block> block = pool_->find(start);
   if (!block) return Refusal::kUnknownBlock;
   EBBTIDE_CHECK(outcome_of(pool_->free_except(start, keep)));
   if (learning_) residency_->prediction().freed(block->range);
   if (block->has_pending_uses) return {};
   for (const Range& kept : keep) {
-    vacate(Range::between(start, kept.start));
+    mark_unoccupied(Range::between(start, kept.start));
     start = round_up(kept.end(), pool_->granule());
   }
-  vacate(Range::between(start, block->range.end()));
-  return {};
-}
-
-Outcome Device::find(Address start, Block& block) {
-  const Call call(*this);
-  EBBTIDE_CHECK(call.entered());
-  const std::optional<Block> found = pool_->find(start);
-  if (!found) return Refusal::kUnknownBlock;
-  block = *found;
+  mark_unoccupied(Range::between(start, block->range.end()));
   return {};
 }
 
 Outcome Device::record_use(Address start, StreamPoint until) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.entered());
-  if (find_stream(until.stream) == nullptr) return {};  // closed, and so complete
+  EBBTIDE_CHECK(call.check_not_forked());
+  if (streams_.find(until.stream) == nullptr) return {};  // closed, and so complete
   return outcome_of(pool_->record_use(start, until));
 }
 
 Outcome Device::change_references(Address start, CountChange change, std::uint32_t& count) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
+  EBBTIDE_CHECK(call.check_open());
   if (!pool_->find(start)) return Refusal::kUnknownBlock;
   const std::optional<std::uint32_t> result =
       change == CountChange::kSet   ? pool_->set_references(start, count)
@@ -185,20 +180,21 @@ Outcome Device::change_references(Address start, CountChange change, std::uint32
   return {};
 }
 
-void Device::occupy(Range block) {
+void Device::mark_occupied(Range block) {
   residency_->occupancy().occupy(block);
   if (learning_) residency_->prediction().allocated(block);
 }
 
-std::optional<Block> Device::retire(Address start) {
+std::optional<Block> Device::free_in_pool(Address start) {
   const std::optional<Block> freed = pool_->free(start);
   if (freed && learning_) residency_->prediction().freed(freed->range);
   return freed;
 }
 
-void Device::released(const Block& block) { vacate(block.range); }
+void Device::released(const Block& block) { mark_unoccupied(block.range); }
 
-void Device::vacate(Range range) {
+void Device::mark_unoccupied(Range range) {
+  assert(range.size <= occupied_bytes_);
   residency_->occupancy().release(range);
   occupied_bytes_ -= range.size;
 }

@@ -1,11 +1,12 @@
-// A device's life and its totals.
+// Opening and closing a device, its budget and its totals.
 #include "device/device.hpp"
 
-#include <sys/mman.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <cassert>
 
+#include "platform/memory.hpp"
 #include "platform/thread.hpp"
 
 namespace ebbtide {
@@ -19,6 +20,7 @@ Device::~Device() {
 }
 
 Status Device::open(const DeviceConfig& config) {
+  assert(pool_ == nullptr);
   traits_ = driver_->traits();
   page_size_ = config.page_size != 0 ? config.page_size : traits_.page_size;
   budget_pages_ = config.budget / page_size_;
@@ -26,11 +28,11 @@ Status Device::open(const DeviceConfig& config) {
       page_size_ < traits_.smallest_page_size) {
     return {Failure::kMapping, EINVAL};
   }
-  budget_requests_[last_budget_request_] = budget();
-  if (!is_original_.grow(1)) return {Failure::kMapping, ENOMEM};
-  is_original_[0] = true;
-  EBBTIDE_TRY(status_of(sys::call(SYS_madvise, is_original_.data(), 1, MADV_WIPEONFORK),
-                        Failure::kMapping));
+  budget_requests_.add(budget());
+  if (!is_opening_process_.grow(1)) return {Failure::kMapping, ENOMEM};
+  is_opening_process_[0] = true;
+  const Range flag_page{address_of(is_opening_process_.data()), sys::page_size()};
+  EBBTIDE_TRY(status_of(sys::advise(flag_page, MADV_WIPEONFORK), Failure::kMapping));
 
   JobSettings settings;
   settings.max_budget = static_cast<std::int64_t>(budget());
@@ -40,11 +42,11 @@ Status Device::open(const DeviceConfig& config) {
       .copy(settings.spill_path.data(), settings.spill_path.size() - 1);
   EBBTIDE_TRY(ledger_.create(settings));
 
-  // To swap a page in, the tiers below need a place for the one that makes room.
+  // One page of the lower tiers stays free: loading a page needs a place for the one it replaces.
   const std::size_t lower_pages = config.host_cache_bytes / page_size_ + settings.slots;
-  room_below_ = (std::max<std::size_t>(lower_pages, 1) - 1) * page_size_;
+  lower_tier_bytes_ = (std::max<std::size_t>(lower_pages, 1) - 1) * page_size_;
   EBBTIDE_TRY(reserve_space(config));
-  if (!holds_.grow(space_.size / page_size_)) return {Failure::kMapping, ENOMEM};
+  if (!caller_pins_.open(space_, page_size_)) return {Failure::kMapping, ENOMEM};
 
   if (const std::size_t size = round_down(config.host_cache_bytes, page_size_); size != 0) {
     std::byte* memory = nullptr;
@@ -61,11 +63,12 @@ Status Device::open(const DeviceConfig& config) {
   return {};
 }
 
-// Holes cost no memory, so the space is generous: but many devices have to fit in one process.
+// Unused addresses cost no memory, so the space is large. It is bounded because many devices must
+// fit in one process, and is halved for as long as the driver refuses it.
 Status Device::reserve_space(const DeviceConfig& config) {
   constexpr std::size_t kMaxPages = std::size_t{1} << 24;
   const std::size_t wanted = std::clamp(2 * capacity(), 256 * kGiB, 8 * kTiB);
-  const std::size_t least = 2 * budget();
+  const std::size_t min_size = 2 * budget();
   std::size_t size = std::min(std::max(wanted, 4 * budget()), kMaxPages * page_size_);
   while (true) {
     const Status status = driver_->reserve({.page_size = page_size_,
@@ -74,7 +77,7 @@ Status Device::reserve_space(const DeviceConfig& config) {
                                             .numa_node = config.numa_node});
     if (status.ok()) break;
     size /= 2;
-    if (size < least) return status;
+    if (size < min_size) return status;
   }
   space_ = driver_->memory().space();
   return {};
@@ -82,70 +85,69 @@ Status Device::reserve_space(const DeviceConfig& config) {
 
 void Device::close() {
   if (is_forked()) return;
-  std::vector<pthread_t> movers;
+  std::vector<pthread_t> threads;
   {
     const Locked locked(lock_);
     if (std::exchange(closed_, true)) {
-      while (!has_shut_) quiet_.wait(lock_);
+      while (!close_finished_) activity_ended_.wait(lock_);
       return;
     }
-    while (calls_ != 0) quiet_.wait(lock_);
-    for (StreamId stream = 1; stream <= timelines_.size(); ++stream) {
-      static_cast<void>(retire_stream(stream));  // a stream that has failed runs nothing more
+    while (calls_under_way_ != 0) activity_ended_.wait(lock_);
+    for (StreamId stream = 1; stream <= streams_.max_id(); ++stream) {
+      static_cast<void>(wait_and_close(stream));  // a stream that has failed runs nothing more
     }
-    movers.swap(io_threads_);
+    threads.swap(io_threads_);
   }
   residency_->stop_io_threads();
-  for (const pthread_t mover : movers) pthread_join(mover, nullptr);
+  for (const pthread_t thread : threads) pthread_join(thread, nullptr);
   residency_->spill_file().call(SYS_ftruncate, 0);
   if (!host_cache_.empty()) driver_->free_host(bytes_at(host_cache_.start), host_cache_.size);
   residency_->release_spare(SIZE_MAX);
   const Locked locked(lock_);
-  has_shut_ = true;
-  quiet_.notify_all();
+  close_finished_ = true;
+  activity_ended_.notify_all();
 }
 
-// Without movers everything still works, on the callers' threads.
+// If no thread can be started, everything still works on the callers' threads.
 void Device::start_io_threads() {
   const auto body = [](void* residency) -> void* {
     static_cast<Residency*>(residency)->run_io_thread();
     return nullptr;
   };
   while (std::ssize(io_threads_) < Residency::kIoThreads && !closed_) {
-    const std::optional<pthread_t> mover = start_thread(body, residency_.get());
-    if (!mover) return;
-    io_threads_.push_back(*mover);
+    const std::optional<pthread_t> thread = start_thread(body, residency_.get());
+    if (!thread) return;
+    io_threads_.push_back(*thread);
   }
 }
 
-// Shrinking lets go of the lock. Threads do not take turns, since one may be waiting for a stream
-// whose task is the other. So a call that fails withdraws only its own request.
+// Shrinking releases the lock, so calls can overlap. They cannot take turns, as one may be waiting
+// for a stream whose task is the other. So a call that fails withdraws only its own request.
 Outcome Device::set_budget(std::size_t bytes) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
+  EBBTIDE_CHECK(call.check_open());
   bytes = round_down(bytes, page_size_);
   if (bytes == 0 || bytes > static_cast<std::size_t>(ledger_.settings().max_budget)) {
     return Refusal::kInvalid;
   }
-  if (held_pages_ * page_size_ > bytes) return Refusal::kOverBudget;
-  if (occupied_bytes_ - pool_->stats().held_bytes > bytes + room_below_) {
+  if (caller_pins_.pages() * page_size_ > bytes) return Refusal::kOverBudget;
+  if (occupied_bytes_ - pool_->stats().held_bytes > bytes + lower_tier_bytes_) {
     return Refusal::kOverCapacity;
   }
-  const std::uint64_t request = ++last_budget_request_;
-  budget_requests_[request] = bytes;
+  const BudgetRequests::Id request = budget_requests_.add(bytes);
   publish_budget();
   const Outcome outcome = shrink_to_budget();
   if (outcome.ok()) {
-    budget_requests_.erase(budget_requests_.begin(), budget_requests_.lower_bound(request));
+    budget_requests_.succeeded(request);
   } else {
-    budget_requests_.erase(request);
+    budget_requests_.failed(request);
   }
   publish_budget();
   return outcome;
 }
 
 void Device::publish_budget() {
-  const std::size_t bytes = budget_requests_.rbegin()->second;
+  const std::size_t bytes = budget_requests_.in_force();
   budget_pages_ = bytes / page_size_;
   ledger_.set_budget(static_cast<std::int64_t>(bytes), 0);
 }
@@ -153,10 +155,10 @@ void Device::publish_budget() {
 Outcome Device::shrink_to_budget() {
   while (residency_->stats().frame_bytes > budget()) {
     // Threads may have pinned that much under another request, which has since failed.
-    if (held_pages_ > budget_pages_) return Refusal::kOverBudget;
-    const std::optional<StreamPoint> point = first_trailing_pin();
+    if (caller_pins_.pages() > budget_pages_) return Refusal::kOverBudget;
+    const std::optional<StreamPoint> point = streams_.oldest_pin();
     if (point && residency_->stats().pinned_bytes > budget()) {
-      EBBTIDE_CHECK(await(*point, Patience::kWait));
+      EBBTIDE_CHECK(wait_for_point(*point, WaitMode::kBlock));
     }
     start_io_threads();
     const Unlocked unlocked(lock_);
@@ -167,7 +169,7 @@ Outcome Device::shrink_to_budget() {
 
 Outcome Device::stats(DeviceStats& stats) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
+  EBBTIDE_CHECK(call.check_open());
   poll();
   stats.pool = pool_->stats();
   stats.residency = residency_->stats();
@@ -181,7 +183,7 @@ Outcome Device::stats(DeviceStats& stats) {
 
 Outcome Device::reset_peaks() {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
+  EBBTIDE_CHECK(call.check_open());
   poll();
   pool_->reset_peaks();
   ledger_.totals().peak_counted_bytes = 0;
@@ -191,7 +193,7 @@ Outcome Device::reset_peaks() {
 
 const char* Device::check() {
   const Call call(*this);
-  if (!call.open().ok()) return nullptr;
+  if (!call.check_open().ok()) return nullptr;
   const char* broken = pool_->check();
   return broken != nullptr ? broken : residency_->check();
 }

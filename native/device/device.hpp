@@ -1,22 +1,24 @@
-// The library's door to the pool and the residency engine, for any driver.
+// A device joins the pool and the residency engine to one driver. The library is built on it.
 //
-// Allocating takes addresses only; a pin gives them memory. Nothing may touch a block outside a
-// pin, and work on a stream needs a pin that ends with unpin_after(). So an allocator for a
-// framework, which never says what it touches, is allocate() and pin(), and later unpin_after() and
-// free(). A freed block is reused at once by its own stream.
+// Allocating takes only addresses, and a pin gives them memory. Nothing may touch a block outside a
+// pin. A *caller's pin* lasts until unpin(). Work on a stream needs a pin that outlasts the call
+// that queues it, so unpin_after() turns it into a *stream pin*, which ends when that work has. An
+// allocator for a framework, which never says what it touches, therefore calls allocate() and
+// pin(), and later unpin_after() and free(). A freed block is reused at once by its own stream.
 //
 // Every call is thread-safe, and none is signal-safe. Locks, outermost first: the device's, the
-// residency lock, the driver's. The first is not held while waiting for a stream, nor for a
-// transfer except in zero_idle(). In a forked child every call refuses, and the device must not be
-// destroyed.
+// residency lock, the driver's. The device's lock is not held while waiting for a stream, nor
+// during a transfer except in zero_idle(). In a forked child every call refuses, and the device
+// must not be destroyed.
 #pragma once
 
 #include <pthread.h>
 
-#include <map>
 #include <vector>
 
-#include "device/timeline.hpp"
+#include "device/budget_requests.hpp"
+#include "device/caller_pins.hpp"
+#include "device/stream_table.hpp"
 #include "device/types.hpp"
 #include "pool/pool.hpp"
 
@@ -29,80 +31,84 @@ class Device final : private PoolOwner {
 
   // Opening and closing (device.cpp).
 
-  // Once, before any other call.
+  // Call this once, before any other call.
   Status open(const DeviceConfig& config);
-  // Waits for calls under way and for the streams, and gives up the lower tiers. Pinned pages stay
-  // as they are. From then on only unpinning, writing back and freeing work.
+  // Waits for the calls under way and for the streams, then releases the host cache and spill file.
+  // Pinned pages stay as they are. From then on only unpinning, writing back and freeing work.
   void close();
-  bool is_forked() const { return is_original_.size() != 0 && !is_original_[0]; }
+  bool is_forked() const { return is_opening_process_.size() != 0 && !is_opening_process_[0]; }
 
   Driver& driver() { return *driver_; }
   Residency& residency() { return *residency_; }
   std::size_t budget() const { return budget_pages_ * page_size_; }
   std::size_t page_size() const { return page_size_; }
-  // What kernels may touch after a block. It is allocated with the block, and must be pinned too.
+  // The bytes that kernels may touch after a block. They are part of it, and must be pinned too.
   std::size_t padding() const { return traits_.padding; }
-  // What all the tiers together can hold.
-  std::size_t capacity() const { return budget() + room_below_; }
-  // Between one page and the budget that it was opened with. Offloads down to a lower one, waiting
-  // for streams if it must. Of calls that overlap, the last to start that succeeds has its way.
+  // The bytes that the budget, the host cache and the spill file can hold together.
+  std::size_t capacity() const { return budget() + lower_tier_bytes_; }
+  // `bytes` is between one page and the opening budget. Lowering it offloads, and waits for streams
+  // if it must. Among overlapping calls, the last to start that succeeds sets the budget.
   Outcome set_budget(std::size_t bytes);
 
   Outcome stats(DeviceStats& stats);
   Outcome reset_peaks();
-  // Null if the pool and the residency engine are sound; else what is wrong.
+  // Returns null if the pool and the residency engine are sound, and otherwise what is broken.
   const char* check();
 
   // Prediction (plans.cpp). The engine follows the plans that are offered to the journal.
 
   Outcome journal(Journal*& journal);
-  // From now on large allocations keep the plans' time, and the journal gets them and their frees.
+  // From now on each large allocation is a tick, and the journal records it and its free.
   Outcome learn();
-  // For a plan that was declared: its owner keeps the time.
+  // Advances the clock of a plan that the caller declared, rather than one that was learned.
   Outcome tick(Range block);
   std::uint64_t ticks() { return residency_->prediction().follower().ticks(); }
 
   // Blocks (blocks.cpp). None of these waits for a stream.
 
-  // Refuses what could not be pinned beside the pins that no stream is about to end.
+  // Refuses a block that could not be pinned beside the callers' pins.
   Outcome allocate(const Request& request, Block& block);
   Outcome allocate_group(std::span<const Request> members, std::span<Block> blocks);
-  // A block on pages of its own, whose home is the caller's memory until it is freed.
-  Outcome adopt(std::byte* home, std::size_t size, Block& block);
+  // Makes a block on pages of its own, which the caller's memory backs until it is freed.
+  Outcome adopt(std::byte* backing, std::size_t size, Block& block);
   Outcome free(Address start);
-  // For an adopted block with no pins left. Writes it back first, and frees it even if that fails.
+  // Frees an adopted block that has no pins left. It writes the block back first, and frees it even
+  // if that fails.
   Outcome free_adopted(Range block);
   Outcome free_except(Address start, std::span<const Range> keep);
-  Outcome find(Address start, Block& block);
-  // Once freed, the block is held until that point: for streams other than its own.
+  // Notes that a stream other than its own uses the block. Once freed, it is held until that point.
   Outcome record_use(Address start, StreamPoint until);
-  // `count` is the operand, and then the result. kInvalid if that would be negative or overflow.
+  // `count` is the operand, and receives the result. A negative or overflowing result is kInvalid.
   Outcome change_references(Address start, CountChange change, std::uint32_t& count);
 
-  // Pins and contents (pins.cpp). Ranges lie within live blocks.
+  // Pins (pins.cpp). Ranges lie within live blocks.
 
-  // All or nothing. Offloads other pages, and waits for streams' pins if they are in the way; or,
-  // without patience, refuses with kWouldWait, and oldest_pin() says for what.
-  Outcome pin(std::span<const PinRequest> requests, Patience patience = Patience::kWait);
+  // Pins all the ranges or none, and offloads other pages to make room. If stream pins are in the
+  // way, kBlock waits for them. kTry refuses with kWouldWait, and oldest_pin() gives the point.
+  Outcome pin(std::span<const PinRequest> requests, WaitMode mode = WaitMode::kBlock);
   void unpin(std::span<const PinRequest> requests);
-  // The pins end once the host has seen the point complete.
+  // Turns the caller's pins into stream pins, which end once the host has seen the point complete.
   void unpin_after(std::span<const PinRequest> requests, StreamPoint point);
-  // Keeps what the caller has pinned in place until that point too.
+  // Adds stream pins until that point, on ranges that the caller has pinned already.
   Outcome extend_pin(std::span<const PinRequest> requests, StreamPoint point);
   std::optional<StreamPoint> oldest_pin();
-  // Counts the pins that have been left to streams.
-  std::uint64_t pin_serial() const { return pin_serial_.load(std::memory_order_relaxed); }
-  // The points at which streams let go of the range, counting pins left to them up to `serial`.
-  std::vector<StreamPoint> pins_on(Range range, std::uint64_t serial);
+  // The serial number of the latest stream pins. It needs no lock.
+  std::uint64_t pin_serial() const { return streams_.pin_serial(); }
+  // Returns the point on each stream at which its pins on the range end, counting only the pins up
+  // to `max_serial`.
+  std::vector<StreamPoint> pins_on(Range range, std::uint64_t max_serial);
+
+  // Moving and changing what pages hold (contents.cpp). Ranges lie within live blocks.
 
   Outcome prefetch(Range range);
   Outcome offload(Range range);
-  // kInvalid if a dirty page is pinned.
+  // Refuses with kInvalid if a dirty page is pinned.
   Outcome write_back(Range range);
-  // As Residency::set_dirty().
+  // See Residency::set_dirty().
   Outcome set_dirty(Address address, bool dirty);
   Outcome resident_bytes(Range range, std::size_t& bytes);
-  // The caller pins what is adopted or not a whole page. The rest takes no memory until written.
+  // The caller must pin adopted pages, and those that the range covers only in part. The other
+  // pages take no memory until they are written.
   Outcome zero(Range range);
   // Zeroes the free ranges that no stream can still touch.
   Outcome zero_idle();
@@ -112,116 +118,115 @@ class Device final : private PoolOwner {
   // Streams (streams.cpp).
 
   Outcome create_stream(StreamId& stream);
-  // The number of somebody else's stream, the same at every call. It must outlive its pins.
+  // Gives a number to a stream that the caller owns, the same one at every call. The stream must
+  // outlive its pins.
   Outcome import_stream(NativeStream handle, StreamId& stream);
-  // Waits for it as synchronize() does. Blocks allocated on it stay valid.
+  // Waits for the stream as synchronize() does. Blocks that were allocated on it stay valid.
   Outcome close_stream(StreamId stream);
   Outcome handle_of(StreamId stream, NativeStream& handle);
-  // The point after the work queued so far.
+  // Gives the point after the work queued so far.
   Outcome record(StreamId stream, StreamPoint& point);
-  // The same or a later point, with no call to the driver: its event is recorded when it is needed.
-  Outcome promise(StreamId stream, StreamPoint& point);
+  // Gives the same or a later point, without calling the driver. Its event is recorded when needed.
+  Outcome record_lazily(StreamId stream, StreamPoint& point);
   Outcome query(StreamPoint point, bool& complete);
-  // Without patience this may return early, with kWouldWait.
-  Outcome wait(StreamPoint point, Patience patience = Patience::kWait);
-  // Waits for the device's own streams, and for every point given out on the others. That ends
-  // their pins and frees what they held.
+  // With kTry this waits for the driver only once, and then refuses with kWouldWait.
+  Outcome wait(StreamPoint point, WaitMode mode = WaitMode::kBlock);
+  // Waits for the device's own streams, and for every point given out on imported ones. That ends
+  // their pins, and frees the blocks that were held for them.
   Outcome synchronize();
   // Makes the stream's later work wait for the point, through the driver.
   Outcome order_after(StreamId stream, StreamPoint point);
-  // The caller has arranged that: the stream may now reuse its blocks that the point held.
+  // Notes that the caller has arranged that order. The stream may now reuse those of its own blocks
+  // that were held until the point.
   Outcome note_order(StreamId stream, StreamPoint point);
   // Queues a copy. The caller pins both ends.
   Outcome copy(StreamId stream, Address to, Address from, std::size_t size, CopyKind kind);
 
  private:
-  class Borrowed;
+  class StreamInUse;
   class Call;
 
+  // The pool calls these, under the lock.
   bool completed(StreamPoint point) override;
   bool drained(StreamId stream) override;
   void released(const Block& block) override;
 
   // device.cpp
   Status reserve_space(const DeviceConfig& config);
-  // This and all that follow need the lock.
+  // This method and all those below need the lock.
   void start_io_threads();
   void publish_budget();
   Outcome shrink_to_budget();
 
   // blocks.cpp
-  Request shaped(Request request) const;
-  Outcome admit(std::size_t size);
+  Request padded_and_aligned(Request request) const;
+  Outcome check_capacity(std::size_t size);
   bool fits_beside_pins(Range range);
-  void occupy(Range block);
-  std::optional<Block> retire(Address start);
-  void vacate(Range range);
+  void mark_occupied(Range block);
+  std::optional<Block> free_in_pool(Address start);
+  void mark_unoccupied(Range range);
 
   // pins.cpp
-  std::span<std::uint32_t> holds_under(Range range);
-  void add_holds(std::span<const PinRequest> requests);
-  void drop_holds(std::span<const PinRequest> requests);
-  void trail(std::span<const PinRequest> requests, StreamPoint point);
-  void end_pins(Timeline& timeline);
+  void leave_to_stream(std::span<const PinRequest> requests, StreamPoint until);
+  // Ends the stream pins and the pending uses whose points have completed.
   void poll();
-  std::optional<StreamPoint> first_trailing_pin() const;
+
+  // contents.cpp
   Status zero_unused(Range range);
 
   // streams.cpp
-  Timeline* find_stream(StreamId stream);
-  Outcome add_stream(NativeStream handle, bool owned, StreamId& stream);
-  Outcome await(StreamPoint point, Patience patience);
-  Outcome drain(StreamId stream);
-  Outcome retire_stream(StreamId stream);
+  Outcome issue_point(StreamId stream, StreamPoint& point);
+  Outcome wait_for_point(StreamPoint point, WaitMode mode);
+  Outcome wait_for_stream(StreamId stream);
+  Outcome wait_and_close(StreamId stream);
 
   std::unique_ptr<Driver> driver_;
   DriverTraits traits_;
   std::size_t page_size_ = 0;
   std::atomic<std::size_t> budget_pages_{0};
-  std::size_t room_below_ = 0;
+  std::size_t lower_tier_bytes_ = 0;
   Range space_;
   Range host_cache_;
-  MappedArray<bool> is_original_;  // the kernel clears it in a fork
+  MappedArray<bool> is_opening_process_;  // true until the kernel wipes it in a forked child
   Ledger ledger_;
   std::unique_ptr<Residency> residency_;
 
-  Mutex lock_;
-  Condition quiet_;                   // a call or a wait has ended
-  std::unique_ptr<Pool> pool_;        // null unless open() has succeeded
-  std::size_t occupied_bytes_ = 0;    // used or held, and not adopted
-  MappedArray<std::uint32_t> holds_;  // for each page, the pins not yet left to a stream
-  std::size_t held_pages_ = 0;
-  std::deque<Timeline> timelines_;  // stream n is at n - 1
-  std::atomic<std::uint64_t> pin_serial_{0};
+  Mutex lock_;                      // guards the fields below
+  Condition activity_ended_;        // a call, or a use of a stream, has ended
+  std::unique_ptr<Pool> pool_;      // null unless open() has succeeded
+  std::size_t occupied_bytes_ = 0;  // in used and held blocks, other than adopted ones
+  CallerPins caller_pins_;
+  StreamTable streams_;
+  BudgetRequests budget_requests_;
   std::vector<pthread_t> io_threads_;
-  std::size_t calls_ = 0;
-  // In order: the last request that succeeded, and those under way. The newest is in force.
-  std::map<std::uint64_t, std::size_t> budget_requests_;
-  std::uint64_t last_budget_request_ = 0;
+  std::size_t calls_under_way_ = 0;
   bool learning_ = false;
   bool closed_ = false;
-  bool has_shut_ = false;  // close() has finished
+  bool close_finished_ = false;
 };
 
-// Holds the lock for a call that may let go of it, and makes close() wait for that call.
+// Holds the device's lock for one public call. The call may release the lock for a while, so it is
+// counted too, and close() waits until no call is under way.
 class Device::Call {
  public:
   explicit Call(Device& device) : device_(device), forked_(device.is_forked()) {
     if (forked_) return;
     device.lock_.lock();
-    ++device.calls_;
+    ++device.calls_under_way_;
   }
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call() {
     if (forked_) return;
-    if (--device_.calls_ == 0) device_.quiet_.notify_all();
+    if (--device_.calls_under_way_ == 0) device_.activity_ended_.notify_all();
     device_.lock_.unlock();
   }
 
-  // For what works on a closed device too.
-  Outcome entered() const { return forked_ ? Refusal::kForked : Refusal::kNone; }
-  Outcome open() const { return !forked_ && device_.closed_ ? Refusal::kClosed : entered(); }
+  // The first is for calls that work on a closed device too.
+  Outcome check_not_forked() const { return forked_ ? Refusal::kForked : Refusal::kNone; }
+  Outcome check_open() const {
+    return !forked_ && device_.closed_ ? Refusal::kClosed : check_not_forked();
+  }
 
  private:
   Device& device_;

@@ -1,43 +1,37 @@
 #include "device/plain_heap.hpp"
 
-#include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
+#include "platform/memory.hpp"
+
 namespace ebbtide {
 namespace {
 
-// Below this malloc keeps what is freed too.
-constexpr std::size_t kSmallest = 64 * kKiB;
-// Zeros this large are often sparse, so they are left for the kernel to supply.
-constexpr std::size_t kLazyZeros = 32 * kMiB;
+// Below this size, malloc itself keeps the pages of freed blocks.
+constexpr std::size_t kMinBlockSize = 64 * kKiB;
+// Zeroed blocks of this size are often used sparsely, so the kernel supplies their zeros on demand.
+constexpr std::size_t kMinLazilyZeroed = 32 * kMiB;
 
-// Empty if the kernel will not overcommit, and then malloc serves everything.
+// The result is empty if the kernel will not overcommit, and then malloc serves everything.
 Range map_space(std::size_t size) {
-  const long start = sys::call(SYS_mmap, 0, size, PROT_READ | PROT_WRITE,
-                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  const long start = sys::map({0, size}, sys::kReadWrite, sys::kLazyZeros);
   if (start < 0) return {};
-  sys::call(SYS_madvise, start, size, MADV_HUGEPAGE);
-  return {static_cast<Address>(start), size};
+  const Range space{static_cast<Address>(start), size};
+  sys::advise(space, MADV_HUGEPAGE);
+  return space;
 }
 
-PoolConfig config_for(Range space) {
-  PoolConfig config;
-  config.space = space;
-  return config;
-}
-
-bool release(Range range) {
+bool release_pages(Range range) {
   const Range pages = range.inner(sys::page_size());
-  return pages.empty() || sys::call(SYS_madvise, pages.start, pages.size, MADV_DONTNEED) == 0;
+  return pages.empty() || sys::advise(pages, MADV_DONTNEED) == 0;
 }
 
 void zero(Range range) {
-  if (range.size >= kLazyZeros && release(range)) {
+  if (range.size >= kMinLazilyZeroed && release_pages(range)) {
     const Range pages = range.inner(sys::page_size());
     std::memset(bytes_at(range.start), 0, pages.start - range.start);
     range = Range::between(pages.end(), range.end());
@@ -48,9 +42,9 @@ void zero(Range range) {
 }  // namespace
 
 PlainHeap::PlainHeap()
-    : largest_(sysconf(_SC_PHYS_PAGES) * sys::page_size()),
-      space_(map_space(2 * largest_)),
-      pool_(config_for(space_)),
+    : max_block_size_(sysconf(_SC_PHYS_PAGES) * sys::page_size()),
+      space_(map_space(2 * max_block_size_)),
+      pool_({.space = space_}),
       high_water_(space_.start) {}
 
 PlainHeap::~PlainHeap() {
@@ -58,7 +52,7 @@ PlainHeap::~PlainHeap() {
 }
 
 void* PlainHeap::place(std::size_t size, Range& used) {
-  if (size < kSmallest || size > largest_ || space_.empty()) return nullptr;
+  if (size < kMinBlockSize || size > max_block_size_ || space_.empty()) return nullptr;
   const Locked locked(lock_);
   const std::optional<Block> block = pool_.allocate({.size = size});
   if (!block) return nullptr;
@@ -92,9 +86,9 @@ void* PlainHeap::reallocate(void* block, std::size_t size) {
     const std::optional<Block> old = pool_.find(start);
     if (!old) return nullptr;
     old_size = old->range.size;
-    if (const auto resized = size <= largest_ ? pool_.resize(start, size) : std::nullopt) {
+    if (const auto resized = size <= max_block_size_ ? pool_.resize(start, size) : std::nullopt) {
       high_water_ = std::max(high_water_, resized->range.end());
-      if (scopes_ == 0) release(Range::between(resized->range.end(), old->range.end()));
+      if (scopes_ == 0) release_pages(Range::between(resized->range.end(), old->range.end()));
       return block;
     }
   }
@@ -109,7 +103,7 @@ void PlainHeap::free(void* block) {
   if (!space_.contains(address_of(block))) return std::free(block);
   const Locked locked(lock_);
   const std::optional<Block> freed = pool_.free(address_of(block));
-  if (freed && scopes_ == 0) release(freed->range);
+  if (freed && scopes_ == 0) release_pages(freed->range);
 }
 
 void PlainHeap::count_scopes(int change) {
@@ -125,7 +119,7 @@ void PlainHeap::trim() {
   const Locked locked(lock_);
   pool_.for_each_free_range([&](const Extent& extent) {
     // A huge page may have brought in memory beyond the last block.
-    release(extent.range.overlap(Range::between(space_.start, high_water_ + 2 * kMiB)));
+    release_pages(extent.range.overlap(Range::between(space_.start, high_water_ + 2 * kMiB)));
   });
 }
 

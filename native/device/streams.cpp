@@ -1,20 +1,18 @@
 // Streams, their points, and waiting for them.
-#include <algorithm>
-
 #include "device/device.hpp"
 
 namespace ebbtide {
 
-// Keeps a stream open for a scope in which the lock is let go.
-class Device::Borrowed {
+// Keeps a stream open during a scope in which the lock is released.
+class Device::StreamInUse {
  public:
-  Borrowed(Device& device, Timeline& timeline) : device_(device), timeline_(timeline) {
-    ++timeline.waiters;
+  StreamInUse(Device& device, Timeline& timeline) : device_(device), timeline_(timeline) {
+    ++timeline.users;
   }
-  Borrowed(const Borrowed&) = delete;
-  Borrowed& operator=(const Borrowed&) = delete;
-  ~Borrowed() {
-    if (--timeline_.waiters == 0) device_.quiet_.notify_all();
+  StreamInUse(const StreamInUse&) = delete;
+  StreamInUse& operator=(const StreamInUse&) = delete;
+  ~StreamInUse() {
+    if (--timeline_.users == 0) device_.activity_ended_.notify_all();
   }
 
  private:
@@ -22,136 +20,123 @@ class Device::Borrowed {
   Timeline& timeline_;
 };
 
-Timeline* Device::find_stream(StreamId stream) {
-  const bool is_open = stream - 1 < timelines_.size() && timelines_[stream - 1].is_open();
-  return is_open ? &timelines_[stream - 1] : nullptr;
-}
-
 bool Device::completed(StreamPoint point) {
-  Timeline* timeline = find_stream(point.stream);
+  Timeline* timeline = streams_.find(point.stream);
   return timeline == nullptr || timeline->completed(point.ticket);
 }
 
-// Work touches only what it has pinned.
+// Work touches only what it has pinned, so a stream without pins counts as drained.
 bool Device::drained(StreamId stream) {
-  Timeline* timeline = find_stream(stream);
+  Timeline* timeline = streams_.find(stream);
   if (timeline == nullptr) return true;
-  end_pins(*timeline);
+  timeline->end_completed_pins(*residency_);
   return timeline->pins.empty();
-}
-
-Outcome Device::add_stream(NativeStream handle, bool owned, StreamId& stream) {
-  stream = 1;
-  while (find_stream(stream) != nullptr) ++stream;
-  if (stream == kMaxStreams) return Refusal::kNoAddresses;
-  if (stream > timelines_.size()) timelines_.emplace_back();
-  timelines_[stream - 1].open(*driver_, handle, owned);
-  timelines_[stream - 1].closing = false;
-  return {};
 }
 
 Outcome Device::create_stream(StreamId& stream) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
+  EBBTIDE_CHECK(call.check_open());
   NativeStream handle = 0;
   EBBTIDE_CHECK(driver_->create_stream(handle));
-  const Outcome added = add_stream(handle, true, stream);
-  if (!added.ok()) driver_->destroy_stream(handle);
-  return added;
+  if (streams_.add(*driver_, handle, true, stream)) return {};
+  driver_->destroy_stream(handle);
+  return Refusal::kNoAddresses;
 }
 
 Outcome Device::import_stream(NativeStream handle, StreamId& stream) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
-  stream = 1;
-  for (const Timeline& timeline : timelines_) {
-    if (timeline.is_open() && timeline.handle() == handle) return {};
-    ++stream;
+  EBBTIDE_CHECK(call.check_open());
+  if (const std::optional<StreamId> known = streams_.id_of(handle)) {
+    stream = *known;
+    return {};
   }
-  return add_stream(handle, false, stream);
+  return streams_.add(*driver_, handle, false, stream) ? Refusal::kNone : Refusal::kNoAddresses;
 }
 
 Outcome Device::close_stream(StreamId stream) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.entered());
-  return retire_stream(stream);
+  EBBTIDE_CHECK(call.check_not_forked());
+  return wait_and_close(stream);
 }
 
-Outcome Device::retire_stream(StreamId stream) {
-  if (Timeline* ending = find_stream(stream)) {
+Outcome Device::wait_and_close(StreamId stream) {
+  if (Timeline* ending = streams_.find(stream)) {
     ending->closing = true;
-    while (ending->closing && ending->waiters != 0) quiet_.wait(lock_);
+    while (ending->closing && ending->users != 0) activity_ended_.wait(lock_);
     if (!ending->closing) return {};  // another thread has closed it, and its number is reused
   }
-  const Outcome outcome = drain(stream);
-  Timeline* timeline = find_stream(stream);
+  const Outcome outcome = wait_for_stream(stream);
+  Timeline* timeline = streams_.find(stream);
   if (timeline == nullptr) return outcome;
-  while (timeline->waiters != 0) quiet_.wait(lock_);
+  while (timeline->users != 0) activity_ended_.wait(lock_);
   if (!timeline->is_open()) return outcome;
   timeline->close();
   poll();
   return outcome;
 }
 
-Outcome Device::drain(StreamId stream) {
-  Timeline* timeline = find_stream(stream);
-  return timeline != nullptr ? await({stream, timeline->last()}, Patience::kWait) : Outcome{};
+Outcome Device::wait_for_stream(StreamId stream) {
+  Timeline* timeline = streams_.find(stream);
+  return timeline != nullptr ? wait_for_point({stream, timeline->final_ticket()}, WaitMode::kBlock)
+                             : Outcome{};
 }
 
 Outcome Device::handle_of(StreamId stream, NativeStream& handle) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
-  const Timeline* timeline = find_stream(stream);
+  EBBTIDE_CHECK(call.check_open());
+  const Timeline* timeline = streams_.find(stream);
   if (timeline == nullptr) return Refusal::kInvalid;
   handle = timeline->handle();
   return {};
 }
 
-Outcome Device::record(StreamId stream, StreamPoint& point) {
-  const Call call(*this);
-  EBBTIDE_CHECK(call.entered());
-  Timeline* timeline = find_stream(stream);
+Outcome Device::issue_point(StreamId stream, StreamPoint& point) {
+  Timeline* timeline = streams_.find(stream);
   if (timeline == nullptr) return closed_ ? Refusal::kClosed : Refusal::kInvalid;
-  point = {stream, timeline->promise()};
-  return timeline->flush();
+  point = {stream, timeline->issue_ticket()};
+  return {};
 }
 
-Outcome Device::promise(StreamId stream, StreamPoint& point) {
+Outcome Device::record(StreamId stream, StreamPoint& point) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.entered());
-  Timeline* timeline = find_stream(stream);
-  if (timeline == nullptr) return closed_ ? Refusal::kClosed : Refusal::kInvalid;
-  point = {stream, timeline->promise()};
-  return {};
+  EBBTIDE_CHECK(call.check_not_forked());
+  EBBTIDE_CHECK(issue_point(stream, point));
+  return streams_.find(stream)->flush();
+}
+
+Outcome Device::record_lazily(StreamId stream, StreamPoint& point) {
+  const Call call(*this);
+  EBBTIDE_CHECK(call.check_not_forked());
+  return issue_point(stream, point);
 }
 
 Outcome Device::query(StreamPoint point, bool& complete) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.entered());
-  std::shared_ptr<Marker> marker;
-  if (Timeline* timeline = find_stream(point.stream)) {
-    EBBTIDE_CHECK(timeline->marker_for(point.ticket, marker));
+  EBBTIDE_CHECK(call.check_not_forked());
+  std::shared_ptr<RecordedEvent> event;
+  if (Timeline* timeline = streams_.find(point.stream)) {
+    EBBTIDE_CHECK(timeline->pending_event(point.ticket, event));
   }
-  complete = marker == nullptr;
+  complete = event == nullptr;
   return {};
 }
 
-Outcome Device::wait(StreamPoint point, Patience patience) {
+Outcome Device::wait(StreamPoint point, WaitMode mode) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.entered());
-  return await(point, patience);
+  EBBTIDE_CHECK(call.check_not_forked());
+  return wait_for_point(point, mode);
 }
 
-// Lets go of the lock while it waits.
-Outcome Device::await(StreamPoint point, Patience patience) {
-  for (bool waited = false; Timeline* timeline = find_stream(point.stream); waited = true) {
-    std::shared_ptr<Marker> marker;
-    EBBTIDE_CHECK(timeline->marker_for(point.ticket, marker));
-    if (marker == nullptr) break;
-    if (waited && patience == Patience::kNone) return Refusal::kWouldWait;
-    const Borrowed marker_in_use(*this, *timeline);
+// Releases the lock while it waits.
+Outcome Device::wait_for_point(StreamPoint point, WaitMode mode) {
+  for (bool waited = false; Timeline* timeline = streams_.find(point.stream); waited = true) {
+    std::shared_ptr<RecordedEvent> event;
+    EBBTIDE_CHECK(timeline->pending_event(point.ticket, event));
+    if (event == nullptr) break;
+    if (waited && mode == WaitMode::kTry) return Refusal::kWouldWait;
+    const StreamInUse event_in_use(*this, *timeline);
     const Unlocked unlocked(lock_);
-    EBBTIDE_CHECK(driver_->wait(marker->event));
+    EBBTIDE_CHECK(driver_->wait(event->native));
   }
   poll();
   return {};
@@ -159,49 +144,52 @@ Outcome Device::await(StreamPoint point, Patience patience) {
 
 Outcome Device::synchronize() {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
-  for (StreamId stream = 1; stream <= timelines_.size(); ++stream) EBBTIDE_CHECK(drain(stream));
+  EBBTIDE_CHECK(call.check_open());
+  for (StreamId stream = 1; stream <= streams_.max_id(); ++stream) {
+    EBBTIDE_CHECK(wait_for_stream(stream));
+  }
   return {};
 }
 
 Outcome Device::order_after(StreamId stream, StreamPoint point) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
-  Timeline* waiter = find_stream(stream);
+  EBBTIDE_CHECK(call.check_open());
+  Timeline* waiter = streams_.find(stream);
   if (waiter == nullptr || waiter->closing) return Refusal::kInvalid;
-  Timeline* timeline = find_stream(point.stream);
+  Timeline* timeline = streams_.find(point.stream);
   if (timeline == nullptr) return {};
-  std::shared_ptr<Marker> marker;
-  EBBTIDE_CHECK(timeline->marker_for(point.ticket, marker));
-  if (marker == nullptr) return {};
+  std::shared_ptr<RecordedEvent> event;
+  EBBTIDE_CHECK(timeline->pending_event(point.ticket, event));
+  if (event == nullptr) return {};
   const NativeStream handle = waiter->handle();
-  const Borrowed marker_in_use(*this, *timeline), handle_in_use(*this, *waiter);
+  const StreamInUse event_in_use(*this, *timeline), handle_in_use(*this, *waiter);
   const Unlocked unlocked(lock_);
-  return driver_->order_after(handle, marker->event);
+  return driver_->order_after(handle, event->native);
 }
 
 Outcome Device::note_order(StreamId stream, StreamPoint point) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
-  Timeline* waiter = find_stream(stream);
+  EBBTIDE_CHECK(call.check_open());
+  Timeline* waiter = streams_.find(stream);
   if (waiter == nullptr) return Refusal::kInvalid;
   pool_->order_after(stream, point);
-  // Those blocks are safe for this stream alone, so it does not count as drained before the point.
+  // The released blocks are safe for this stream alone. An empty pin keeps it from counting as
+  // drained, and so from passing its slabs to other streams, until the point is complete.
   const PinRequest nothing{};
-  trail({&nothing, 1}, {stream, waiter->promise()});
+  leave_to_stream({&nothing, 1}, {stream, waiter->issue_ticket()});
   return waiter->flush();
 }
 
 Outcome Device::copy(StreamId stream, Address to, Address from, std::size_t size, CopyKind kind) {
   const Call call(*this);
-  EBBTIDE_CHECK(call.open());
-  Timeline* timeline = find_stream(stream);
-  // A host stream's queued copies come here as they run, which may be while it drains.
+  EBBTIDE_CHECK(call.check_open());
+  Timeline* timeline = streams_.find(stream);
+  // A host stream's queued copies come here when they run, which may be while it is closing.
   if (timeline == nullptr || (timeline->closing && !traits_.host_addressable)) {
     return Refusal::kInvalid;
   }
   const NativeStream handle = timeline->handle();
-  const Borrowed handle_in_use(*this, *timeline);
+  const StreamInUse handle_in_use(*this, *timeline);
   const Unlocked unlocked(lock_);
   return size != 0 ? driver_->copy(handle, to, from, size, kind) : Status{};
 }

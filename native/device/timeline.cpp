@@ -1,52 +1,66 @@
 #include "device/timeline.hpp"
 
+#include <cassert>
+
 namespace ebbtide {
 
 void Timeline::open(Driver& driver, NativeStream handle, bool owned) {
+  assert(!is_open());
+  closing = false;
   driver_ = &driver;
   handle_ = handle;
   owned_ = owned;
 }
 
 void Timeline::close() {
-  markers_.clear();
-  completed_ = recorded_ = promised_;
+  assert(is_open() && users == 0);
+  events_.clear();
+  completed_ = recorded_ = issued_;
   if (owned_) driver_->destroy_stream(handle_);
   driver_ = nullptr;
 }
 
 Status Timeline::flush() {
-  if (promised_ == recorded_) return {};
-  // Some devices have few events, so those that have completed go back first.
+  if (issued_ == recorded_) return {};
+  // Some devices have few events, so those that have completed are recycled first.
   EBBTIDE_TRY(advance(recorded_));
   NativeEvent event = 0;
   EBBTIDE_TRY(driver_->record(handle_, event));
-  markers_.push_back(std::make_shared<Marker>(*driver_, event, ++recorded_));
+  events_.push_back(std::make_shared<RecordedEvent>(*driver_, event));
+  ++recorded_;
   return {};
 }
 
 Status Timeline::advance(std::uint64_t ticket) {
-  while (completed_ < ticket && !markers_.empty()) {
+  while (completed_ < ticket && !events_.empty()) {
     bool complete = false;
-    EBBTIDE_TRY(driver_->query(markers_.front()->event, complete));
+    EBBTIDE_TRY(driver_->query(events_.front()->native, complete));
     if (!complete) break;
-    markers_.pop_front();
+    events_.pop_front();
     ++completed_;
   }
   return {};
 }
 
 bool Timeline::completed(std::uint64_t ticket) {
-  std::shared_ptr<Marker> marker;
-  return marker_for(ticket, marker).ok() && marker == nullptr;
+  std::shared_ptr<RecordedEvent> event;
+  return pending_event(ticket, event).ok() && event == nullptr;
 }
 
-Status Timeline::marker_for(std::uint64_t ticket, std::shared_ptr<Marker>& marker) {
+Status Timeline::pending_event(std::uint64_t ticket, std::shared_ptr<RecordedEvent>& event) {
   if (ticket > recorded_) EBBTIDE_TRY(flush());
   EBBTIDE_TRY(advance(ticket));
   const bool pending = ticket > completed_ && ticket <= recorded_;
-  marker = pending ? markers_[ticket - completed_ - 1] : nullptr;
+  event = pending ? events_[ticket - completed_ - 1] : nullptr;
   return {};
+}
+
+void Timeline::end_completed_pins(Residency& residency) {
+  while (!pins.empty() && completed(pins.front().ticket)) {
+    const PinRequest request{pins.front().range, Access::kRead};
+    residency.unpin({&request, 1});
+    pins.pop_front();
+  }
 }
 
 }  // namespace ebbtide

@@ -1,5 +1,5 @@
-// One stream's progress: tickets for the pool, backed by the driver's events, and the pins that end
-// when they complete. Guarded by the device's lock.
+// One stream's progress. Each ticket is backed by one of the driver's events, and stream pins end
+// when their ticket completes. The device's lock guards all of it.
 #pragma once
 
 #include <deque>
@@ -10,61 +10,63 @@
 
 namespace ebbtide {
 
-// Shared, so that a thread can wait on it without the lock.
-class Marker {
+// Owns one of the driver's events. It is shared, so that a thread can wait on it without the lock.
+class RecordedEvent {
  public:
-  Marker(Driver& driver, NativeEvent event, std::uint64_t ticket)
-      : event(event), ticket(ticket), driver_(driver) {}
-  Marker(const Marker&) = delete;
-  Marker& operator=(const Marker&) = delete;
-  ~Marker() { driver_.recycle(event); }
+  RecordedEvent(Driver& driver, NativeEvent native) : native(native), driver_(driver) {}
+  RecordedEvent(const RecordedEvent&) = delete;
+  RecordedEvent& operator=(const RecordedEvent&) = delete;
+  ~RecordedEvent() { driver_.recycle(native); }
 
-  const NativeEvent event;
-  const std::uint64_t ticket;
+  const NativeEvent native;
 
  private:
   Driver& driver_;
 };
 
-struct TrailingPin {
+struct StreamPin {
   Range range;
   std::uint64_t ticket;
-  std::uint64_t serial;  // among all of the device's
+  std::uint64_t serial;  // its order among the stream pins of the whole device
 };
 
 class Timeline {
  public:
-  // Tickets go on from those of the stream that had this number before.
+  // Tickets continue from the last stream that had this number, so its points stay complete.
   void open(Driver& driver, NativeStream handle, bool owned);
   void close();
   bool is_open() const { return driver_ != nullptr; }
   NativeStream handle() const { return handle_; }
 
-  // A ticket for the work queued so far. Its event is recorded by flush(), or when first needed.
-  std::uint64_t promise() { return promised_ = recorded_ + 1; }
-  // A ticket for all that the device must wait for. Somebody else's stream may be gone once its
-  // promises are kept, so no new one is made for it.
-  std::uint64_t last() { return owned_ ? promise() : promised_; }
+  // Returns a ticket for the work queued so far. Its event is recorded by flush(), or when needed.
+  std::uint64_t issue_ticket() { return issued_ = recorded_ + 1; }
+  // Returns a ticket for all that the device must wait for. An imported stream may be destroyed
+  // once its tickets have completed, so no new ticket is issued for it.
+  std::uint64_t final_ticket() { return owned_ ? issue_ticket() : issued_; }
   Status flush();
-  // Never blocks. A failure of the driver counts as not yet.
+  // This never blocks. If the driver fails, the ticket counts as not completed.
   bool completed(std::uint64_t ticket);
-  // Null if the ticket has completed.
-  Status marker_for(std::uint64_t ticket, std::shared_ptr<Marker>& marker);
+  // Sets `event` to null if the ticket has completed.
+  Status pending_event(std::uint64_t ticket, std::shared_ptr<RecordedEvent>& event);
+  void end_completed_pins(Residency& residency);
 
-  std::deque<TrailingPin> pins;  // in ticket order
-  std::size_t waiters = 0;       // threads that use a marker or the handle without the lock
-  bool closing = false;          // takes no more work
+  std::deque<StreamPin> pins;  // in ticket order
+  std::size_t users = 0;       // threads that use an event or the handle without the lock
+  bool closing = false;        // takes no more work
 
  private:
+  // Recycles the events that have completed, up to this ticket.
   Status advance(std::uint64_t ticket);
 
   Driver* driver_ = nullptr;
   NativeStream handle_ = 0;
   bool owned_ = false;
-  std::uint64_t promised_ = 0;
+  // The highest ticket that was given out, that has an event, and that is known to be complete.
+  std::uint64_t issued_ = 0;
   std::uint64_t recorded_ = 0;
   std::uint64_t completed_ = 0;
-  std::deque<std::shared_ptr<Marker>> markers_;  // one for each ticket in (completed_, recorded_]
+  // There is one for each ticket in (completed_, recorded_].
+  std::deque<std::shared_ptr<RecordedEvent>> events_;
 };
 
 }  // namespace ebbtide

@@ -1,4 +1,4 @@
-// What a device is asked and what it answers.
+// A device's configuration, results and totals.
 #pragma once
 
 #include "pool/types.hpp"
@@ -6,7 +6,7 @@
 
 namespace ebbtide {
 
-// For blocks that belong to no stream. Real streams are numbered from 1.
+// The stream of blocks that belong to none. Real streams are numbered from 1.
 inline constexpr StreamId kNoStream = 0;
 
 struct DeviceConfig {
@@ -30,7 +30,7 @@ enum class Refusal : std::uint8_t {
   kOverBudget,    // it cannot be resident beside what is pinned, and waiting would not help
   kOverCapacity,  // all the tiers together cannot hold it
   kNoAddresses,   // or no memory for the pool's records, or no stream numbers
-  kWouldWait,     // for a stream's pins
+  kWouldWait,     // stream pins are in the way
   kFailed,        // see `status`
 };
 
@@ -46,12 +46,14 @@ struct [[nodiscard]] Outcome {
   Status status;
 };
 
+// Returns from the calling function if the Outcome or Status is not ok.
 #define EBBTIDE_CHECK(expression)                                            \
   do {                                                                       \
     if (const Outcome checked = (expression); !checked.ok()) return checked; \
   } while (false)
 
-enum class Patience : std::uint8_t { kNone, kWait };
+// Whether a call blocks until streams have done what it needs, or refuses with kWouldWait.
+enum class WaitMode : std::uint8_t { kTry, kBlock };
 enum class CountChange : std::uint8_t { kSet, kAdd, kSubtract };
 
 struct DeviceStats {

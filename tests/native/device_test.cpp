@@ -27,7 +27,7 @@ bool is_filled(Range range, int value) {
                      [&](std::byte each) { return each == static_cast<std::byte>(value); });
 }
 
-// Any touch outside a pin is fatal.
+// A host device on which any touch outside a pin is fatal.
 struct Host {
   explicit Host(std::size_t budget_pages = 16,
                 std::unique_ptr<Driver> driver = std::make_unique<HostDriver>())
@@ -114,7 +114,8 @@ void run_operators(Device& device, int seed, std::atomic<int>& wrong) {
     if (!device.pin({&request, 1}).ok()) return void(++wrong);
     worker.add(std::move(kernel));
     wrong +=
-        !(random() % 2 ? device.record(worker.id, point) : device.promise(worker.id, point)).ok();
+        !(random() % 2 ? device.record(worker.id, point) : device.record_lazily(worker.id, point))
+             .ok();
     device.unpin_after({&request, 1}, point);
   };
   for (int step = 0; step < 600; ++step) {
@@ -161,19 +162,19 @@ TEST_CASE_FIXTURE(Host, "threads and their streams share a budget") {
 TEST_CASE_FIXTURE(Host, "threads adopt, change and write back their own memory") {
   std::atomic<int> wrong{0};
   on_threads(4, [&](int seed) {
-    std::vector<std::byte> home(3 * kPage - seed);
+    std::vector<std::byte> backing(3 * kPage - seed);
     for (int value = 1; value < 100; ++value) {
       Block block;
-      wrong += !device.adopt(home.data(), home.size(), block).ok();
-      const PinRequest request{{block.range.start, home.size()}, Access::kWrite};
+      wrong += !device.adopt(backing.data(), backing.size(), block).ok();
+      const PinRequest request{{block.range.start, backing.size()}, Access::kWrite};
       wrong += !device.prefetch(request.range).ok() || !device.pin({&request, 1}).ok();
       wrong += !is_filled(request.range, value - 1);
-      std::memset(bytes_at(block.range.start), value, home.size());
+      std::memset(bytes_at(block.range.start), value, backing.size());
       device.unpin({&request, 1});
       if (value % 2 == 0) wrong += !device.offload(request.range).ok();
       if (value % 5 == 0) wrong += !device.prefetch(request.range).ok();
       wrong += !device.free_adopted(block.range).ok();
-      wrong += !is_filled({address_of(home.data()), home.size()}, value);
+      wrong += !is_filled({address_of(backing.data()), backing.size()}, value);
     }
   });
   CHECK(wrong == 0);
@@ -193,8 +194,8 @@ TEST_CASE_FIXTURE(Host, "a freed block keeps its frames until every stream has p
 
   own.add_task();
   other.add_task();
-  REQUIRE(device.promise(own_point.stream, own_point).ok());
-  REQUIRE(device.promise(other_point.stream, other_point).ok());
+  REQUIRE(device.record_lazily(own_point.stream, own_point).ok());
+  REQUIRE(device.record_lazily(other_point.stream, other_point).ok());
   REQUIRE(device.record_use(block.range.start, other_point).ok());
   REQUIRE(device.extend_pin({&request, 1}, other_point).ok());
   device.unpin_after({&request, 1}, own_point);
@@ -204,11 +205,11 @@ TEST_CASE_FIXTURE(Host, "a freed block keeps its frames until every stream has p
   REQUIRE(device.allocate({.size = device.budget()}, whole).ok());
   const PinRequest everything{whole.range, Access::kWrite};
   for (HostQueue* queue : {&own, &other}) {
-    CHECK(device.pin({&everything, 1}, Patience::kNone).refusal == Refusal::kWouldWait);
+    CHECK(device.pin({&everything, 1}, WaitMode::kTry).refusal == Refusal::kWouldWait);
     CHECK(stats().pool.held_bytes == kPage);
     queue->finish_task();
   }
-  CHECK(device.pin({&everything, 1}, Patience::kNone).ok());
+  CHECK(device.pin({&everything, 1}, WaitMode::kTry).ok());
   CHECK(stats().pool.held_bytes == 0);
   device.close();
 }

@@ -6,9 +6,9 @@ namespace {
 
 using namespace nb::literals;
 
-struct Handle {
-  Handle(nb::handle engine, std::size_t size, nb::handle stream, nb::handle name, nb::handle tag,
-         bool persistent)
+struct BufferHandle {
+  BufferHandle(nb::handle engine, std::size_t size, nb::handle stream, nb::handle name,
+               nb::handle tag, bool persistent)
       : core(*nb::inst_ptr<Core>(engine)),
         engine(nb::borrow(engine)),
         stream(nb::borrow(stream)),
@@ -17,11 +17,11 @@ struct Handle {
         size(size),
         persistent(persistent) {}
 
-  // Raises unless it has memory.
-  const std::shared_ptr<Lease>& live() const {
-    core.open();
-    if (lease == nullptr) core.ask("not_allocated", name, size);
-    if (lease->tenancy == nullptr) core.refused(Refusal::kClosed);
+  // Returns the lease. It raises if the buffer has no memory, or if its device is closed or forked.
+  const std::shared_ptr<Lease>& require_lease() const {
+    core.require_open();
+    if (lease == nullptr) core.call_python("not_allocated", name, size);
+    if (lease->owner == nullptr) core.handle_refusal(Refusal::kClosed);
     return lease;
   }
 
@@ -30,11 +30,11 @@ struct Handle {
         .size = size, .region = persistent ? Region::kPersistent : Region::kCommon, .stream = on};
   }
 
-  void take(std::shared_ptr<Tenancy> tenancy, Origin origin, const Block& block) {
-    auto taken = std::make_shared<Lease>(std::move(tenancy), origin, block, size);
+  void take_block(std::shared_ptr<DeviceOwner> owner, Origin origin, const Block& block) {
+    auto taken = std::make_shared<Lease>(std::move(owner), origin, block, size);
     taken->name = name;
     taken->tag = tag;
-    if (lease != nullptr) core.ask("already_allocated", name, size);
+    if (lease != nullptr) core.call_python("already_allocated", name, size);
     lease = std::move(taken);
   }
 
@@ -46,17 +46,20 @@ struct Handle {
   std::shared_ptr<Lease> lease;
 };
 
-void allocate(Handle& handle, StreamId stream) {
-  std::shared_ptr<Tenancy> tenancy = handle.core.open();
-  if (handle.lease != nullptr) handle.core.ask("already_allocated", handle.name, handle.size);
+void allocate(BufferHandle& handle, StreamId stream) {
+  std::shared_ptr<DeviceOwner> owner = handle.core.require_open();
+  if (handle.lease != nullptr) {
+    handle.core.call_python("already_allocated", handle.name, handle.size);
+  }
   Block block;
-  handle.core.insist([&] { return tenancy->device->allocate(handle.request(stream), block); },
-                     handle.size);
-  handle.take(std::move(tenancy), Origin::kAllocated, block);
+  handle.core.retry_or_throw([&] { return owner->device->allocate(handle.request(stream), block); },
+                             handle.size);
+  handle.take_block(std::move(owner), Origin::kAllocated, block);
   handle.read_only = false;
 }
 
-// The fast path: a new instance of `type`, allocated. None if the arguments need checking first.
+// The fast path of allocating. It returns a new instance of `type` that has memory, or None if
+// Python must check the arguments first.
 nb::object allocate_new(nb::handle type, nb::handle engine, nb::handle size, nb::handle stream,
                         StreamId number, nb::handle name, nb::handle tag, nb::handle persistent) {
   int overflow = 0;
@@ -67,87 +70,90 @@ nb::object allocate_new(nb::handle type, nb::handle engine, nb::handle size, nb:
     return nb::none();
   }
   nb::object buffer = nb::inst_alloc(type);
-  auto* handle = new (nb::inst_ptr<Handle>(buffer))
-      Handle(engine, bytes, stream, name, tag, persistent.is(Py_True));
+  auto* handle = new (nb::inst_ptr<BufferHandle>(buffer))
+      BufferHandle(engine, bytes, stream, name, tag, persistent.is(Py_True));
   nb::inst_mark_ready(buffer);
   allocate(*handle, number);
   return buffer;
 }
 
 void allocate_group(const nb::list& buffers, StreamId stream, std::size_t alignment) {
-  std::vector<Handle*> handles;
+  std::vector<BufferHandle*> handles;
   std::vector<Request> requests;
   std::size_t size = 0;
   for (const nb::handle buffer : buffers) {
-    handles.push_back(&nb::cast<Handle&>(buffer));
+    handles.push_back(&nb::cast<BufferHandle&>(buffer));
     requests.push_back(handles.back()->request(stream));
     size += std::min(requests.back().size, SIZE_MAX - size);
   }
   requests.front().alignment = alignment;
   const Core& core = handles.front()->core;
-  const auto tenancy = core.open();
+  const auto owner = core.require_open();
   std::vector<Block> blocks(requests.size());
-  core.insist([&] { return tenancy->device->allocate_group(requests, blocks); }, size);
+  core.retry_or_throw([&] { return owner->device->allocate_group(requests, blocks); }, size);
   for (std::size_t index = 0; index < blocks.size(); ++index) {
-    handles[index]->take(tenancy, Origin::kAllocated, blocks[index]);
+    handles[index]->take_block(owner, Origin::kAllocated, blocks[index]);
   }
 }
 
-void attach(Handle& handle, Address start, nb::object memory, bool read_only, bool adopted) {
-  const auto tenancy = handle.core.open();
+void attach(BufferHandle& handle, Address start, nb::object memory, bool read_only, bool adopted) {
+  const auto owner = handle.core.require_open();
   Block block{.range = {start, handle.size}};
   if (adopted) {
-    handle.core.insist([&] { return tenancy->device->adopt(bytes_at(start), handle.size, block); },
-                       handle.size);
+    handle.core.retry_or_throw(
+        [&] { return owner->device->adopt(bytes_at(start), handle.size, block); }, handle.size);
   }
-  handle.take(tenancy, adopted ? Origin::kAdopted : Origin::kBorrowed, block);
+  handle.take_block(owner, adopted ? Origin::kAdopted : Origin::kBorrowed, block);
   handle.lease->memory = std::move(memory);
   handle.read_only = read_only;
 }
 
-// False, with nothing done, for a buffer with a home unless the caller says that it is `settled`.
-bool free_buffer(Handle& handle, bool settled) {
-  if (handle.lease != nullptr && handle.lease->tenancy == nullptr) {  // freed by close()
+// For a buffer with a backing this does nothing and returns false, unless the caller says that it
+// has written the buffer back.
+bool free_buffer(BufferHandle& handle, bool is_written_back) {
+  if (handle.lease != nullptr && handle.lease->owner == nullptr) {  // freed by close()
     handle.lease.reset();
     return true;
   }
-  if (handle.lease == nullptr || handle.lease->tenancy->device->is_forked()) handle.live();
-  if (handle.lease->home.is_valid() && !settled) return false;
+  // In either case, require_lease() raises the fitting error.
+  if (handle.lease == nullptr || handle.lease->owner->device->is_forked()) handle.require_lease();
+  if (handle.lease->backing.is_valid() && !is_written_back) return false;
+  // The handle is emptied first, since ending the lease can run Python.
   const std::shared_ptr<Lease> last = std::move(handle.lease);
   return true;
 }
 
-void hold_until(const Handle& handle, StreamId stream, std::uint64_t ticket) {
-  const std::shared_ptr<Lease>& lease = handle.live();
+void hold_until(const BufferHandle& handle, StreamId stream, std::uint64_t ticket) {
+  const std::shared_ptr<Lease>& lease = handle.require_lease();
   if (lease->origin == Origin::kAllocated) {
-    handle.core.require(lease->tenancy->device->record_use(lease->block.start, {stream, ticket}));
+    handle.core.require(lease->owner->device->record_use(lease->block.start, {stream, ticket}));
   } else {
-    handle.core.open()->keep(std::make_shared<Use>(lease), {stream, ticket});
+    handle.core.require_open()->keep_alive(std::make_shared<LeaseUse>(lease), {stream, ticket});
   }
 }
 
-// `pieces` are empty buffers with their offsets. False if the buffer is in use.
-bool free_except(Handle& handle, const nb::list& pieces) {
-  std::vector<std::pair<Handle*, std::size_t>> parts;
-  for (const nb::handle piece : pieces) {
-    parts.emplace_back(&nb::cast<Handle&>(piece[0]), nb::cast<std::size_t>(piece[1]));
+// `kept` lists empty buffers, each with its offset. Returns false if the buffer is in use.
+bool free_except(BufferHandle& handle, const nb::list& kept) {
+  std::vector<std::pair<BufferHandle*, std::size_t>> parts;
+  for (const nb::handle entry : kept) {
+    parts.emplace_back(&nb::cast<BufferHandle&>(entry[0]), nb::cast<std::size_t>(entry[1]));
   }
-  const std::shared_ptr<Lease> whole = handle.live();
+  const std::shared_ptr<Lease> whole = handle.require_lease();
   if (whole->users != 0) return false;
-  const auto tenancy = whole->tenancy;
-  const std::size_t padding = tenancy->device->padding();
+  const auto owner = whole->owner;
+  const std::size_t padding = owner->device->padding();
   std::vector<Range> keep;
   for (const auto& [part, offset] : parts) {
     const Address start = whole->block.start + offset;
     if (!keep.empty()) keep.back().size = std::min(keep.back().size, start - keep.back().start);
     keep.push_back(whole->block.overlap({start, part->size + padding}));
   }
-  handle.core.require(tenancy->device->free_except(whole->block.start, keep));
-  whole->forget();
+  handle.core.require(owner->device->free_except(whole->block.start, keep));
+  whole->detach();
   handle.lease.reset();
   for (std::size_t index = 0; index < parts.size(); ++index) {
-    Handle& part = *parts[index].first;
-    part.take(tenancy, Origin::kAllocated, {.range = keep[index], .stream = whole->stream});
+    BufferHandle& part = *parts[index].first;
+    part.take_block(owner, Origin::kAllocated, {.range = keep[index], .stream = whole->stream});
     part.lease->serial = whole->serial;
   }
   return true;
@@ -155,15 +161,15 @@ bool free_except(Handle& handle, const nb::list& pieces) {
 
 // Makes a call that may take long on a buffer's bytes, unless they are borrowed.
 template <class Call>
-Outcome with_range(const Handle& handle, Call call) {
-  const Use use(handle.live());
+Outcome with_range(const BufferHandle& handle, Call call) {
+  const LeaseUse use(handle.require_lease());
   if (use->origin == Origin::kBorrowed) return {};
-  return without_gil(
-      [&] { return call(*use->tenancy->device, Range{use->block.start, use->size}); });
+  return without_gil([&] { return call(*use->owner->device, Range{use->block.start, use->size}); });
 }
 
+// Returns false if the device refuses with kInvalid, as it does to write back a pinned dirty page.
 template <Outcome (Device::*kCall)(Range)>
-bool move_pages(const Handle& handle) {
+bool move_pages(const BufferHandle& handle) {
   const Outcome outcome =
       with_range(handle, [](Device& device, Range range) { return (device.*kCall)(range); });
   if (outcome.refusal == Refusal::kInvalid) return false;
@@ -177,10 +183,10 @@ nb::list as_list(const std::vector<StreamPoint>& points) {
   return list;
 }
 
-// The offset of each page that is pinned, and whether it is dirty.
-nb::list pinned_pages(const Handle& handle) {
-  const std::shared_ptr<Lease> lease = handle.live();
-  const std::shared_ptr<Device> device = lease->tenancy->device;
+// Returns the offset of each pinned page, and whether it is dirty.
+nb::list pinned_pages(const BufferHandle& handle) {
+  const std::shared_ptr<Lease> lease = handle.require_lease();
+  const std::shared_ptr<Device> device = lease->owner->device;
   nb::list pages;
   if (lease->users == 0) return pages;
   for (std::size_t offset = 0; offset < lease->size; offset += device->page_size()) {
@@ -190,9 +196,9 @@ nb::list pinned_pages(const Handle& handle) {
   return pages;
 }
 
-nb::object count_references(const Handle& handle, std::uint8_t change, std::uint32_t count) {
-  const Lease& lease = *handle.live();
-  const Outcome outcome = lease.tenancy->device->change_references(
+nb::object count_references(const BufferHandle& handle, std::uint8_t change, std::uint32_t count) {
+  const Lease& lease = *handle.require_lease();
+  const Outcome outcome = lease.owner->device->change_references(
       lease.block.start, static_cast<CountChange>(change), count);
   if (outcome.refusal == Refusal::kInvalid) return nb::none();
   handle.core.require(outcome);
@@ -201,23 +207,23 @@ nb::object count_references(const Handle& handle, std::uint8_t change, std::uint
 
 // `parts` are (buffer, offset, size, write).
 Pin* pin(const Core& core, const nb::list& parts, nb::handle stream, StreamId number) {
-  auto pin = std::make_unique<Pin>(core.open(), number);
+  auto pin = std::make_unique<Pin>(core.require_open(), number);
   for (const nb::handle part : parts) {
     const nb::object buffer = part[0];
     const Range range{nb::cast<std::size_t>(part[1]), nb::cast<std::size_t>(part[2])};
     const Access access = nb::cast<bool>(part[3]) ? Access::kWrite : Access::kRead;
-    const Handle& handle = nb::cast<Handle&>(buffer);
-    if (access == Access::kWrite && handle.read_only) core.ask("read_only", handle.name);
-    const std::shared_ptr<Lease>& lease = handle.live();
-    const std::size_t padding = lease->tenancy->device->padding();
+    const BufferHandle& handle = nb::cast<BufferHandle&>(buffer);
+    if (access == Access::kWrite && handle.read_only) core.call_python("read_only", handle.name);
+    const std::shared_ptr<Lease>& lease = handle.require_lease();
+    const std::size_t padding = lease->owner->device->padding();
     pin->add(lease, lease->block.overlap({lease->block.start + range.start, range.size + padding}),
              access);
   }
-  if (const std::vector<StreamPoint> points = pin->hazards(); !points.empty()) {
-    core.ask("avoid", as_list(points), stream);
+  if (const std::vector<StreamPoint> points = pin->earlier_owners_work(); !points.empty()) {
+    core.call_python("avoid", as_list(points), stream);
   }
   for (Outcome outcome = pin->acquire(); !outcome.ok(); outcome = pin->acquire()) {
-    core.refused(outcome, pin->bytes());
+    core.handle_refusal(outcome, pin->bytes());
   }
   return pin.release();
 }
@@ -225,37 +231,41 @@ Pin* pin(const Core& core, const nb::list& parts, nb::handle stream, StreamId nu
 }  // namespace
 
 void bind_buffers(nb::module_& module) {
-  nb::class_<Handle>(module, "Handle")
+  nb::class_<BufferHandle>(module, "Handle")
       .def(nb::init<nb::handle, std::size_t, nb::handle, nb::handle, nb::handle, bool>(),
            "engine"_a, "size"_a, "stream"_a.none(), "name"_a, "tag"_a, "persistent"_a)
-      .def_ro("_engine", &Handle::engine)
-      .def_ro("_size", &Handle::size)
-      .def_ro("_name", &Handle::name)
-      .def_ro("_tag", &Handle::tag)
-      .def_ro("_persistent", &Handle::persistent)
-      .def_ro("_read_only", &Handle::read_only)
-      .def_ro("_stream", &Handle::stream)
+      .def_ro("_engine", &BufferHandle::engine)
+      .def_ro("_size", &BufferHandle::size)
+      .def_ro("_name", &BufferHandle::name)
+      .def_ro("_tag", &BufferHandle::tag)
+      .def_ro("_persistent", &BufferHandle::persistent)
+      .def_ro("_read_only", &BufferHandle::read_only)
+      .def_ro("_stream", &BufferHandle::stream)
       .def_prop_rw(
           "_home",
-          [](const Handle& self) {
-            return self.lease && self.lease->home.is_valid() ? self.lease->home : nb::none();
+          [](const BufferHandle& self) {
+            return self.lease && self.lease->backing.is_valid() ? self.lease->backing : nb::none();
           },
-          [](const Handle& self, nb::object home) { self.live()->home = std::move(home); })
+          [](const BufferHandle& self, nb::object backing) {
+            self.require_lease()->backing = std::move(backing);
+          })
       .def("_pinned_pages", pinned_pages)
-      .def("_report_unpins",
-           [](const Handle& self, bool report) { self.live()->reports_unpins = report; })
+      .def("_report_unpins", [](const BufferHandle& self,
+                                bool report) { self.require_lease()->reports_unpins = report; })
       .def("_set_dirty",
-           [](const Handle& self, std::size_t offset, bool dirty) {
+           [](const BufferHandle& self, std::size_t offset, bool dirty) {
              self.core.require(with_range(self, [&](Device& device, Range range) {
                return device.set_dirty(range.start + offset, dirty);
              }));
            })
-      .def(
-          "_has_memory",
-          [](const Handle& self) { return self.lease && self.lease->tenancy && self.core.tenancy; })
-      .def("_is_pinned", [](const Handle& self) { return self.live()->users != 0; })
-      .def("_address", [](const Handle& self) { return self.live()->block.start; })
-      .def("_origin", [](const Handle& self) { return static_cast<int>(self.live()->origin); })
+      .def("_has_memory",
+           [](const BufferHandle& self) {
+             return self.lease && self.lease->owner && self.core.owner;
+           })
+      .def("_is_pinned", [](const BufferHandle& self) { return self.require_lease()->users != 0; })
+      .def("_address", [](const BufferHandle& self) { return self.require_lease()->block.start; })
+      .def("_origin",
+           [](const BufferHandle& self) { return static_cast<int>(self.require_lease()->origin); })
       .def("_allocate", allocate)
       .def("_attach", attach, "start"_a, "memory"_a.none(), "read_only"_a, "adopted"_a)
       .def("_free", free_buffer)
@@ -266,22 +276,22 @@ void bind_buffers(nb::module_& module) {
       .def("_offload", move_pages<&Device::offload>)
       .def("_write_back", move_pages<&Device::write_back>)
       .def("_zero",
-           [](const Handle& self, std::size_t offset, std::size_t size) {
+           [](const BufferHandle& self, std::size_t offset, std::size_t size) {
              self.core.require(with_range(self, [&](Device& device, Range range) {
                return device.zero({range.start + offset, size});
              }));
            })
       .def("_resident_bytes",
-           [](const Handle& self) {
+           [](const BufferHandle& self) {
              std::size_t bytes = self.size;
              self.core.require(with_range(self, [&](Device& device, Range range) {
                return device.resident_bytes(range, bytes);
              }));
              return bytes;
            })
-      .def("_pending", [](const Handle& self) {
-        const Lease& lease = *self.live();
-        return as_list(lease.tenancy->device->pins_on(lease.block, UINT64_MAX));
+      .def("_pending", [](const BufferHandle& self) {
+        const Lease& lease = *self.require_lease();
+        return as_list(lease.owner->device->pins_on(lease.block, UINT64_MAX));
       });
 
   nb::class_<Pin>(module, "Pin").def("address", &Pin::address).def("release", &Pin::release);

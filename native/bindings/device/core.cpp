@@ -38,15 +38,15 @@ nb::tuple connect(nb::handle_t<Core> self, const char* kind, int index) {
   core.self = self;
   std::string why;
   std::unique_ptr<Driver> driver = open_driver(kind, index, why);
-  if (driver != nullptr) core.tenancy = std::make_shared<Tenancy>(std::move(driver));
-  return nb::make_tuple(core.tenancy != nullptr, why.c_str());
+  if (driver != nullptr) core.owner = std::make_shared<DeviceOwner>(std::move(driver));
+  return nb::make_tuple(core.owner != nullptr, why.c_str());
 }
 
 nb::tuple traits(const Core& core) {
-  const auto tenancy = core.open();
-  const DriverTraits traits = tenancy->device->driver().traits();
+  const auto owner = core.require_open();
+  const DriverTraits traits = owner->device->driver().traits();
   std::size_t free = 0, total = 0;
-  core.require(tenancy->device->driver().capacity(free, total));
+  core.require(owner->device->driver().capacity(free, total));
   return nb::make_tuple(traits.page_size, traits.smallest_page_size, traits.alignment,
                         traits.padding, traits.host_addressable, traits.dlpack_device_type, free,
                         total);
@@ -55,27 +55,28 @@ nb::tuple traits(const Core& core) {
 void open(const Core& core, std::size_t budget, std::size_t page_size, std::size_t host_cache,
           std::size_t spill_bytes, const char* spill_path, std::size_t growth_unit,
           std::size_t persistent_growth_unit, int numa_node, bool strict) {
-  core.require(core.open()->device->open({budget, page_size, host_cache, spill_bytes, spill_path,
-                                          growth_unit, persistent_growth_unit, numa_node, strict}));
+  core.require(
+      core.require_open()->device->open({budget, page_size, host_cache, spill_bytes, spill_path,
+                                         growth_unit, persistent_growth_unit, numa_node, strict}));
 }
 
 void close(Core& core) {
-  const std::shared_ptr<Tenancy> tenancy = core.tenancy;
-  if (tenancy == nullptr) return;
-  without_gil([&] { return tenancy->device->close(), true; });
-  const Outcome outcome = tenancy->end_leases();
-  if (outcome.ok()) core.tenancy.reset();
+  const std::shared_ptr<DeviceOwner> owner = core.owner;
+  if (owner == nullptr) return;
+  without_gil([&] { return owner->device->close(), true; });
+  const Outcome outcome = owner->end_leases();
+  if (outcome.ok()) core.owner.reset();
   core.require(outcome);
 }
 
 nb::dict stats(const Core& core) {
-  const auto tenancy = core.open();
-  tenancy->drop_finished();
+  const auto owner = core.require_open();
+  owner->drop_finished();
   DeviceStats stats{};
-  core.require(tenancy->device->stats(stats));
+  core.require(owner->device->stats(stats));
   const std::size_t idle = std::min(stats.pool.idle_bytes, stats.residency.spare_bytes);
   const std::pair<const char*, std::size_t> fields[] = {
-      {"budget_bytes", tenancy->device->budget()},
+      {"budget_bytes", owner->device->budget()},
       {"total_bytes", stats.pool.total_bytes},
       {"used_bytes", stats.pool.used_bytes},
       {"held_bytes", stats.pool.held_bytes},
@@ -104,7 +105,7 @@ nb::list leases(const Core& core) {
   };
   // Making Python objects can collect buffers, so the list is copied first.
   std::vector<Entry> entries;
-  for (const Lease* lease = core.open()->newest; lease != nullptr; lease = lease->older) {
+  for (const Lease* lease = core.require_open()->newest; lease != nullptr; lease = lease->older) {
     if (lease->origin == Origin::kBorrowed) continue;
     entries.push_back(
         {lease->name, lease->tag, lease->size, std::min(lease->pinned_bytes, lease->size)});
@@ -116,47 +117,47 @@ nb::list leases(const Core& core) {
   return result;
 }
 
-// The address, and the owner of the memory there.
+// Returns the address, and a capsule that frees the memory.
 nb::tuple allocate_host(const Core& core, std::size_t size) {
   struct Memory {
-    std::shared_ptr<Tenancy> tenancy;
+    std::shared_ptr<DeviceOwner> owner;
     std::byte* start;
     std::size_t size;
   };
-  Memory memory{core.open(), nullptr, size};
-  core.require(memory.tenancy->device->driver().allocate_host(size, memory.start));
-  const nb::capsule owner(new Memory(memory), [](void* pointer) noexcept {
-    const std::unique_ptr<Memory> dying(static_cast<Memory*>(pointer));
-    Device& device = *dying->tenancy->device;
-    if (!device.is_forked()) device.driver().free_host(dying->start, dying->size);
+  Memory memory{core.require_open(), nullptr, size};
+  core.require(memory.owner->device->driver().allocate_host(size, memory.start));
+  const nb::capsule capsule(new Memory(memory), [](void* pointer) noexcept {
+    const std::unique_ptr<Memory> freed(static_cast<Memory*>(pointer));
+    Device& device = *freed->owner->device;
+    if (!device.is_forked()) device.driver().free_host(freed->start, freed->size);
   });
-  return nb::make_tuple(address_of(memory.start), owner);
+  return nb::make_tuple(address_of(memory.start), capsule);
 }
 
 nb::capsule share(const Core& core) {
   using Shared = std::shared_ptr<Device>;
-  return {new Shared(core.open()->device), "ebbtide.Device", [](void* pointer) noexcept {
+  return {new Shared(core.require_open()->device), "ebbtide.Device", [](void* pointer) noexcept {
             auto* shared = static_cast<Shared*>(pointer);
             if (!(*shared)->is_forked()) delete shared;
           }};
 }
 
-// Makes a call that may take long.
+// Makes a call that may take long, without the GIL.
 template <class Call>
 void call_device(const Core& core, Call call) {
-  const auto tenancy = core.open();
-  const Outcome outcome = without_gil([&] { return call(*tenancy->device); });
-  tenancy->drop_finished();
+  const auto owner = core.require_open();
+  const Outcome outcome = without_gil([&] { return call(*owner->device); });
+  owner->drop_finished();
   core.require(outcome);
 }
 
 // A closed device has finished all its work.
 bool reached(const Core& core, StreamId stream, std::uint64_t ticket, bool wait_a_while) {
-  if (core.tenancy == nullptr) return true;
+  if (core.owner == nullptr) return true;
   bool complete = false;
   call_device(core, [&](Device& device) -> Outcome {
     if (!wait_a_while) return device.query({stream, ticket}, complete);
-    const Outcome outcome = device.wait({stream, ticket}, Patience::kNone);
+    const Outcome outcome = device.wait({stream, ticket}, WaitMode::kTry);
     complete = outcome.ok();
     return outcome.refusal == Refusal::kWouldWait ? Outcome{} : outcome;
   });
@@ -168,14 +169,14 @@ void bind_streams(nb::class_<Core>& type) {
            [](const Core& core) {
              StreamId stream = 0;
              NativeStream handle = 0;
-             core.require(core.open()->device->create_stream(stream));
-             core.require(core.open()->device->handle_of(stream, handle));
+             core.require(core.require_open()->device->create_stream(stream));
+             core.require(core.require_open()->device->handle_of(stream, handle));
              return nb::make_tuple(stream, handle);
            })
       .def("import_stream",
            [](const Core& core, NativeStream handle) {
              StreamId stream = 0;
-             core.require(core.open()->device->import_stream(handle, stream));
+             core.require(core.require_open()->device->import_stream(handle, stream));
              return stream;
            })
       .def("close_stream",
@@ -185,13 +186,13 @@ void bind_streams(nb::class_<Core>& type) {
       .def("record",
            [](const Core& core, StreamId stream) {
              StreamPoint point;
-             core.require(core.open()->device->record(stream, point));
+             core.require(core.require_open()->device->record(stream, point));
              return point.ticket;
            })
       .def("reached", reached)
       .def("oldest_pin",
            [](const Core& core) -> nb::object {
-             const std::optional<StreamPoint> point = core.open()->device->oldest_pin();
+             const std::optional<StreamPoint> point = core.require_open()->device->oldest_pin();
              if (!point) return nb::none();
              return nb::make_tuple(point->stream, point->ticket);
            })
@@ -203,7 +204,7 @@ void bind_streams(nb::class_<Core>& type) {
            })
       .def("note_order",
            [](const Core& core, StreamId waiter, StreamId stream, std::uint64_t ticket) {
-             core.require(core.open()->device->note_order(waiter, {stream, ticket}));
+             core.require(core.require_open()->device->note_order(waiter, {stream, ticket}));
            })
       .def("copy",
            [](const Core& core, StreamId stream, Address to, Address from, std::size_t size,
@@ -213,10 +214,11 @@ void bind_streams(nb::class_<Core>& type) {
              });
            })
       .def("keep",
-           [](const Core& core, nb::object thing, StreamId stream, std::uint64_t ticket) {
-             core.open()->keep(std::make_shared<nb::object>(std::move(thing)), {stream, ticket});
+           [](const Core& core, nb::object object, StreamId stream, std::uint64_t ticket) {
+             core.require_open()->keep_alive(std::make_shared<nb::object>(std::move(object)),
+                                             {stream, ticket});
            })
-      .def("drop_finished", [](const Core& core) { core.open()->drop_finished(); })
+      .def("drop_finished", [](const Core& core) { core.require_open()->drop_finished(); })
       .def("synchronize", [](const Core& core) {
         call_device(core, [](Device& device) { return device.synchronize(); });
       });
@@ -225,33 +227,33 @@ void bind_streams(nb::class_<Core>& type) {
 void bind_plans(nb::class_<Core>& type) {
   def_planner_side(type, [](const Core& core) -> Journal& {
     Journal* journal = nullptr;
-    core.require(core.open()->device->journal(journal));
+    core.require(core.require_open()->device->journal(journal));
     return *journal;
   });
-  type.def("learn", [](const Core& core) { core.require(core.open()->device->learn()); })
-      .def("ticks", [](const Core& core) { return core.open()->device->ticks(); })
+  type.def("learn", [](const Core& core) { core.require(core.require_open()->device->learn()); })
+      .def("ticks", [](const Core& core) { return core.require_open()->device->ticks(); })
       .def("tick", [](const Core& core, Address start, std::size_t size) {
-        core.require(core.open()->device->tick({start, size}));
+        core.require(core.require_open()->device->tick({start, size}));
       });
 }
 
 }  // namespace
 
-std::shared_ptr<Tenancy> Core::open() const {
-  if (tenancy == nullptr) refused(Refusal::kClosed);
-  if (tenancy->device->is_forked()) refused(Refusal::kForked);
-  return tenancy;
+std::shared_ptr<DeviceOwner> Core::require_open() const {
+  if (owner == nullptr) handle_refusal(Refusal::kClosed);
+  if (owner->device->is_forked()) handle_refusal(Refusal::kForked);
+  return owner;
 }
 
-void Core::refused(Outcome outcome, std::size_t request) const {
+void Core::handle_refusal(Outcome outcome, std::size_t request) const {
   std::string_view name = name_of(outcome);
   std::string detail;
-  if (name == "driver" && tenancy != nullptr) {
-    Driver& driver = tenancy->device->driver();
+  if (name == "driver" && owner != nullptr) {
+    Driver& driver = owner->device->driver();
     detail = driver.describe(outcome.status);
     if (driver.is_out_of_memory(outcome.status)) name = "driver full";
   }
-  ask("refused", name.data(), outcome.status.error, detail.c_str(), request);
+  call_python("refused", name.data(), outcome.status.error, detail.c_str(), request);
 }
 
 void bind_core(nb::module_& module) {
@@ -262,9 +264,9 @@ void bind_core(nb::module_& module) {
       .def("open", open, nb::kw_only(), "budget"_a, "page_size"_a, "host_cache"_a, "spill_bytes"_a,
            "spill_path"_a, "growth_unit"_a, "persistent_growth_unit"_a, "numa_node"_a, "strict"_a)
       .def("shut", close)
-      .def("require_open", [](const Core& core) { core.open(); })
-      .def("budget", [](const Core& core) { return core.open()->device->budget(); })
-      .def("capacity", [](const Core& core) { return core.open()->device->capacity(); })
+      .def("require_open", [](const Core& core) { core.require_open(); })
+      .def("budget", [](const Core& core) { return core.require_open()->device->budget(); })
+      .def("capacity", [](const Core& core) { return core.require_open()->device->capacity(); })
       .def("set_budget",
            [](const Core& core, std::size_t bytes) {
              call_device(core, [&](Device& device) { return device.set_budget(bytes); });
@@ -272,8 +274,8 @@ void bind_core(nb::module_& module) {
       .def("totals", stats)
       .def("leases", leases)
       .def("reset_peaks",
-           [](const Core& core) { core.require(core.open()->device->reset_peaks()); })
-      .def("check", [](const Core& core) { return core.open()->device->check(); })
+           [](const Core& core) { core.require(core.require_open()->device->reset_peaks()); })
+      .def("check", [](const Core& core) { return core.require_open()->device->check(); })
       .def("trim",
            [](const Core& core) {
              std::size_t released = 0;
@@ -293,7 +295,7 @@ void bind_core(nb::module_& module) {
       .def(nb::init<>())
       .def_prop_ro("handle", [](const HostQueue& queue) { return address_of(&queue); })
       .def_prop_ro("added", &HostQueue::added)
-      // In one call, so that no KeyboardInterrupt can part a task from its count.
+      // Both steps are in one call, so that no KeyboardInterrupt can come between them.
       .def("add",
            [](HostQueue& queue, nb::handle put, nb::handle task) {
              put(task);
@@ -310,7 +312,7 @@ void bind_core(nb::module_& module) {
 }  // namespace ebbtide::bindings
 
 NB_MODULE(_device, module) {
-  // Buffers in globals and in daemon threads outlive the interpreter, and that is no fault.
+  // Buffers in globals and in daemon threads outlive the interpreter, which is not a leak.
   nanobind::set_leak_warnings(false);
   ebbtide::bindings::bind_core(module);
   ebbtide::bindings::bind_buffers(module);

@@ -1,4 +1,6 @@
-// The native bases of the library's Engine and Buffer. Arguments are checked in Python.
+// The native base classes of the library's Engine and Buffer. Python checks the arguments.
+//
+// The GIL guards this state. It comes before every lock of the device.
 #pragma once
 
 #include "bindings/device/lease.hpp"
@@ -6,27 +8,29 @@
 namespace ebbtide::bindings {
 
 struct Core {
-  // Raises if the device is closed. A copy, since another thread may close it meanwhile.
-  std::shared_ptr<Tenancy> open() const;
-  // Python's Engine.refused() raises, or waits for what is in the way and returns.
-  void refused(Outcome outcome, std::size_t request = 0) const;
+  // Raises if the device is closed or forked. It returns a copy, since another thread may close it.
+  std::shared_ptr<DeviceOwner> require_open() const;
+  // Calls Python's Engine.refused(), which raises, or waits for what is in the way and returns.
+  void handle_refusal(Outcome outcome, std::size_t request = 0) const;
 
   // Calls a method of Python's Engine.
   template <class... Arguments>
-  void ask(const char* method, const Arguments&... arguments) const {
-    minding_exit([&] { self.attr(method)(arguments...); });
+  void call_python(const char* method, const Arguments&... arguments) const {
+    sleep_if_exiting([&] { self.attr(method)(arguments...); });
   }
 
   template <class Attempt>
-  void insist(Attempt attempt, std::size_t request = 0) const {
-    for (Outcome outcome = attempt(); !outcome.ok(); outcome = attempt()) refused(outcome, request);
+  void retry_or_throw(Attempt attempt, std::size_t request = 0) const {
+    for (Outcome outcome = attempt(); !outcome.ok(); outcome = attempt()) {
+      handle_refusal(outcome, request);
+    }
   }
-  // For calls that are made once.
+  // Raises unless the outcome is ok. This is for calls that are not retried.
   void require(Outcome outcome) const {
-    if (!outcome.ok()) refused(outcome);
+    if (!outcome.ok()) handle_refusal(outcome);
   }
 
-  std::shared_ptr<Tenancy> tenancy;
+  std::shared_ptr<DeviceOwner> owner;
   nb::handle self;
 };
 

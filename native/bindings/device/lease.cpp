@@ -1,22 +1,23 @@
 #include "bindings/device/lease.hpp"
 
 #include <algorithm>
+#include <cassert>
 #include <new>
 
 namespace ebbtide::bindings {
 
-Tenancy::~Tenancy() {
-  // In a fork its locks may be held, and its threads are gone.
+DeviceOwner::~DeviceOwner() {
+  // A forked child leaks the device, because its locks may be held and its threads are gone.
   if (device->is_forked()) new (std::nothrow) std::shared_ptr<Device>(std::move(device));
 }
 
-void Tenancy::keep(std::shared_ptr<void> thing, StreamPoint until) {
-  kept_.emplace_back(std::move(thing), until);
+void DeviceOwner::keep_alive(std::shared_ptr<void> object, StreamPoint until) {
+  kept_.emplace_back(std::move(object), until);
   drop_finished();
 }
 
-void Tenancy::drop_finished() {
-  // Dropping a thing can run Python, which may come back here.
+void DeviceOwner::drop_finished() {
+  // Destroying an object can run Python, which may call this again. So that waits until the end.
   std::vector<std::shared_ptr<void>> finished;
   std::vector<StreamId> busy;
   std::erase_if(kept_, [&](auto& entry) {
@@ -32,15 +33,15 @@ void Tenancy::drop_finished() {
   });
 }
 
-Outcome Tenancy::end_leases() {
+Outcome DeviceOwner::end_leases() {
   drop_finished();
   closed = true;
   Outcome first_failure;
-  std::vector<nb::object> memories;  // dropped once the list is no longer walked
+  std::vector<nb::object> memories;  // destroyed only after the walk, since that can run Python
   for (Lease* next = newest; next != nullptr;) {
     Lease& lease = *std::exchange(next, next->older);
     if (lease.users != 0) {
-      // Its user may be only a call in another thread, for which the home must not wait.
+      // The user may be just another thread's call, so the caller's memory is updated now.
       if (lease.origin == Origin::kAdopted && lease.pinned_bytes == 0) {
         const Outcome written = device->write_back(lease.block);
         if (first_failure.ok() && written.refusal != Refusal::kInvalid) first_failure = written;
@@ -49,40 +50,42 @@ Outcome Tenancy::end_leases() {
     }
     if (const Outcome ended = lease.end(); first_failure.ok()) first_failure = ended;
     if (lease.memory.is_valid()) memories.push_back(std::move(lease.memory));
-    // A group's member keeps its home, so that its replay can tell of writes that were not saved.
-    if (lease.origin == Origin::kAdopted) memories.push_back(std::move(lease.home));
+    // A group's member keeps its backing, so that its replay can report writes that were not saved.
+    if (lease.origin == Origin::kAdopted) memories.push_back(std::move(lease.backing));
   }
   return first_failure;
 }
 
-Lease::Lease(std::shared_ptr<Tenancy> owner, Origin origin, const Block& block, std::size_t size)
-    : tenancy(std::move(owner)),
+Lease::Lease(std::shared_ptr<DeviceOwner> device_owner, Origin origin, const Block& block,
+             std::size_t size)
+    : owner(std::move(device_owner)),
       origin(origin),
       stream(block.stream),
       block(block.range),
       size(size),
-      serial(tenancy->device->pin_serial()),
-      older(std::exchange(tenancy->newest, this)) {
+      serial(owner->device->pin_serial()),
+      older(std::exchange(owner->newest, this)) {
   if (older != nullptr) older->newer = this;
 }
 
 Outcome Lease::end() {
-  if (tenancy == nullptr) return {};
+  if (owner == nullptr) return {};
   Outcome outcome;
-  if (origin == Origin::kAllocated) outcome = tenancy->device->free(block.start);
-  if (origin == Origin::kAdopted) outcome = tenancy->device->free_adopted(block);
-  forget();
+  if (origin == Origin::kAllocated) outcome = owner->device->free(block.start);
+  if (origin == Origin::kAdopted) outcome = owner->device->free_adopted(block);
+  detach();
   return outcome;
 }
 
-void Lease::forget() {
-  (newer != nullptr ? newer->older : tenancy->newest) = older;
+void Lease::detach() {
+  assert(owner != nullptr);
+  (newer != nullptr ? newer->older : owner->newest) = older;
   if (older != nullptr) older->newer = newer;
-  tenancy.reset();
+  owner.reset();
 }
 
-Use::~Use() {
-  if (lease_ != nullptr && --lease_->users == 0 && lease_->tenancy->closed) {
+LeaseUse::~LeaseUse() {
+  if (lease_ != nullptr && --lease_->users == 0 && lease_->owner->closed) {
     static_cast<void>(lease_->end());
   }
 }
@@ -92,13 +95,12 @@ void Pin::add(const std::shared_ptr<Lease>& lease, Range part, Access access) {
   requests_.push_back({lease->origin == Origin::kBorrowed ? Range{} : part, access});
 }
 
-std::vector<StreamPoint> Pin::hazards() const {
+std::vector<StreamPoint> Pin::earlier_owners_work() const {
   std::vector<StreamPoint> points;
-  for (const Use& use : uses_) {
+  for (const LeaseUse& use : uses_) {
     // Only a stream's own blocks are handed out again before their last work is done.
     if (use->stream == kNoStream || use->stream == stream_) continue;
-    std::ranges::copy(tenancy_->device->pins_on(use->block, use->serial),
-                      std::back_inserter(points));
+    std::ranges::copy(owner_->device->pins_on(use->block, use->serial), std::back_inserter(points));
   }
   return points;
 }
@@ -118,8 +120,9 @@ std::size_t Pin::bytes() const {
 }
 
 Outcome Pin::acquire() {
-  tenancy_->drop_finished();
-  EBBTIDE_CHECK(without_gil([&] { return tenancy_->device->pin(requests_, Patience::kNone); }));
+  assert(!acquired_);
+  owner_->drop_finished();
+  EBBTIDE_CHECK(without_gil([&] { return owner_->device->pin(requests_, WaitMode::kTry); }));
   acquired_ = true;
   for (std::size_t index = 0; index < uses_.size(); ++index) {
     uses_[index]->pinned_bytes += requests_[index].range.size;
@@ -128,42 +131,44 @@ Outcome Pin::acquire() {
 }
 
 // A pin can end in a destructor, where there is nobody to raise an exception to.
-void Pin::report_unpin(Device& device, const Use& use, Range part) const {
+void Pin::report_unpin(Device& device, const LeaseUse& use, Range part) const {
   if (!nb::is_alive()) return;
   const nb::error_scope keeps_pending_exception;
   try {
     nb::object unsaved;
-    minding_exit([&] { unsaved = use->home.attr("before_unpin")(part.start, part.size, stream_); });
+    sleep_if_exiting(
+        [&] { unsaved = use->backing.attr("before_unpin")(part.start, part.size, stream_); });
     for (const nb::handle offset : unsaved) {
       static_cast<void>(device.set_dirty(use->block.start + nb::cast<std::size_t>(offset), true));
     }
   } catch (nb::python_error& error) {
-    error.discard_as_unraisable(use->home);
+    error.discard_as_unraisable(use->backing);
   }
 }
 
 void Pin::release() {
-  const std::shared_ptr<Tenancy> tenancy = std::move(tenancy_);
-  std::vector<Use> uses = std::move(uses_);
+  const std::shared_ptr<DeviceOwner> owner = std::move(owner_);
+  std::vector<LeaseUse> uses = std::move(uses_);
   if (!std::exchange(acquired_, false)) return;
-  Device& device = *tenancy->device;
+  Device& device = *owner->device;
   for (std::size_t index = 0; index < uses.size(); ++index) {
     if (uses[index]->reports_unpins) report_unpin(device, uses[index], requests_[index].range);
     uses[index]->pinned_bytes -= requests_[index].range.size;
   }
   StreamPoint point;
   if (stream_ != kNoStream && device.record(stream_, point).refusal == Refusal::kClosed) {
-    // Somebody else's stream outlives the device, and may have new work on these pages.
+    // An imported stream outlives the device, and may have new work on these pages.
     static_cast<void>(without_gil([&] { return device.driver().wait_for_all_streams(); }));
   }
-  if (point.stream == kNoStream) return device.unpin(requests_);  // or closed, and so finished
+  // This also covers a stream that has been closed, and so has finished.
+  if (point.stream == kNoStream) return device.unpin(requests_);
 
   device.unpin_after(requests_, point);
-  for (Use& use : uses) {
-    const bool pool_holds_it =
+  for (LeaseUse& use : uses) {
+    const bool is_held_by_pool =
         use->origin == Origin::kAllocated &&
         (use->stream == stream_ || device.record_use(use->block.start, point).ok());
-    if (!pool_holds_it) tenancy->keep(std::make_shared<Use>(std::move(use)), point);
+    if (!is_held_by_pool) owner->keep_alive(std::make_shared<LeaseUse>(std::move(use)), point);
   }
 }
 

@@ -17,7 +17,7 @@ struct Handler {
 
 constexpr std::size_t kSetHandlerSlot = 304;
 
-// Never destroyed: arrays may be freed until the process ends.
+// The heap is never destroyed, since arrays may be freed until the process ends.
 PlainHeap& heap() {
   static PlainHeap* const instance = [] {
     pthread_atfork([] { heap().before_fork(); }, [] { heap().after_fork(); },

@@ -47,27 +47,22 @@ class LivePages {
   std::unordered_map<std::size_t, int> ends_;  // how many ends of blocks each page holds
 };
 
-PoolConfig config_for(Address low, Address high) {
-  PoolConfig config;
-  config.space = Range::between(low, high);
-  return config;
-}
-
+// A step of `index` allocates that block, and a step of `~index` frees it. This fills in each
+// block's address, and the bytes of the pages that are in use after each step.
 void place(const Column<const std::int64_t>& sizes, const Column<const std::int64_t>& steps,
            std::size_t page_size, const Column<std::int64_t>& addresses,
            const Column<std::int64_t>& physical) {
   if (page_size == 0 || addresses.size() != sizes.size() || physical.size() != steps.size()) {
     throw nb::value_error("the page size is zero, or the columns' lengths differ");
   }
-  Pool small(config_for(page_size, kSpace / 4));
-  Pool large(config_for(kSpace / 4, kSpace));
+  Pool small({.space = Range::between(page_size, kSpace / 4)});
+  Pool large({.space = Range::between(kSpace / 4, kSpace)});
   LivePages pages(page_size);
   for (std::size_t step = 0; step < steps.size(); ++step) {
     const bool allocates = steps(step) >= 0;
     const auto index = static_cast<std::size_t>(allocates ? steps(step) : ~steps(step));
     if (index >= sizes.size()) throw nb::value_error("a step names no block");
-    Request request{};
-    request.size = static_cast<std::size_t>(sizes(index));
+    const Request request{.size = static_cast<std::size_t>(sizes(index))};
     Pool& pool = is_small_block(request.size, page_size) ? small : large;
     if (allocates) {
       const std::optional<Block> block = pool.allocate(request);

@@ -1,6 +1,7 @@
-#include "allocator.hpp"
+#include "bindings/plugins/allocator.hpp"
 
 #include <algorithm>
+#include <cassert>
 
 #include "platform/text.hpp"
 
@@ -34,18 +35,18 @@ void explain(Text& text, Outcome outcome, Driver& driver) {
 
 }  // namespace
 
-// Memory that streams have yet to finish with is the last resort.
+// If memory runs out, this waits for streams to finish with the freed blocks, and tries once more.
 template <class Attempt>
-void Allocator::insist(std::size_t size, Attempt attempt) {
+void Allocator::retry_or_throw(std::size_t size, Attempt attempt) {
   Outcome outcome = attempt();
   if (lacks_memory(outcome, device_->driver())) {
-    outcome = settle();
+    outcome = drain_freed();
     if (outcome.ok()) outcome = attempt();
   }
-  if (!outcome.ok()) refuse(outcome, size);
+  if (!outcome.ok()) throw_refusal(outcome, size);
 }
 
-void Allocator::refuse(Outcome outcome, std::size_t size) {
+void Allocator::throw_refusal(Outcome outcome, std::size_t size) {
   Text text;
   if (!lacks_memory(outcome, device_->driver())) {
     explain(text << "ebbtide failed on " << name_ << ": ", outcome, device_->driver());
@@ -55,37 +56,37 @@ void Allocator::refuse(Outcome outcome, std::size_t size) {
   text << (name_.starts_with("cuda") ? "CUDA" : "NPU") << " out of memory. ebbtide cannot provide "
        << Bytes{size} << " on " << name_ << ": ";
   explain(text, outcome, device_->driver());
-  std::size_t held = 0, exposed = 0;
+  std::size_t pinned = 0, exposed = 0;
   const Locked locked(lock_);
-  for (const auto& [start, tenant] : tenants_) {
-    held += tenant.held ? tenant.whole.range.size : 0;
-    exposed += tenant.exposed ? tenant.whole.range.size : 0;
+  for (const auto& [start, record] : records_) {
+    pinned += record.has_lifetime_pin ? record.whole.range.size : 0;
+    exposed += record.exposed ? record.whole.range.size : 0;
   }
-  text << ". The budget is " << Bytes{device_->budget()} << ", and " << Bytes{held}
+  text << ". The budget is " << Bytes{device_->budget()} << ", and " << Bytes{pinned}
        << " of it cannot be offloaded";
   if (exposed != 0) text << " (" << Bytes{exposed} << " because raw addresses were taken)";
   text << ". Raise the budget or use a smaller batch.";
   throw OutOfMemory(text.c_str());
 }
 
-void Allocator::check(Outcome outcome) {
-  if (!outcome.ok()) refuse(outcome, 0);
+void Allocator::throw_if_refused(Outcome outcome) {
+  if (!outcome.ok()) throw_refusal(outcome, 0);
 }
 
 StreamId Allocator::number_of(NativeStream stream) {
   StreamId number = kNoStream;
-  check(device_->import_stream(stream, number));
+  throw_if_refused(device_->import_stream(stream, number));
   return number;
 }
 
 // Waits until no stream uses a freed block.
-Outcome Allocator::settle() {
+Outcome Allocator::drain_freed() {
   EBBTIDE_CHECK(drain_quarantine());
   return device_->synchronize();
 }
 
-// One thread at a time, so that none gives up for want of the blocks that another is about to free.
-// They stay on the list until the wait has succeeded.
+// Only one thread drains at a time, so that none gives up for lack of the blocks that another is
+// about to free. Blocks stay in quarantine until the wait has succeeded.
 Outcome Allocator::drain_quarantine() {
   if (device_->is_forked()) return Refusal::kForked;
   const Locked draining(drain_lock_);
@@ -98,7 +99,7 @@ Outcome Allocator::drain_quarantine() {
   }
   for (std::size_t left = count; left != 0; --left) {
     quarantined_bytes_ -= quarantine_.front().whole.range.size;
-    retire(quarantine_.front());
+    unpin_and_free(quarantine_.front());
     quarantine_.pop_front();
   }
   return {};
@@ -107,7 +108,7 @@ Outcome Allocator::drain_quarantine() {
 Address Allocator::allocate(std::size_t size, NativeStream stream) {
   const Request request{.size = size, .stream = number_of(stream)};
   PinRequest whole{{}, Access::kWrite};
-  insist(size, [&] {
+  retry_or_throw(size, [&] {
     Block block;
     EBBTIDE_CHECK(device_->allocate(request, block));
     whole.range = block.range;
@@ -116,7 +117,7 @@ Address Allocator::allocate(std::size_t size, NativeStream stream) {
     return pinned;
   });
   const Locked locked(lock_);
-  tenants_.emplace(whole.range.start, Tenant{.whole = whole, .stream = request.stream});
+  records_.emplace(whole.range.start, BlockRecord{.whole = whole, .stream = request.stream});
   return whole.range.start;
 }
 
@@ -124,104 +125,109 @@ void Allocator::free(Address start) noexcept {
   if (device_->is_forked()) return;
   {
     const Locked locked(lock_);
-    auto node = tenants_.extract(start);
+    auto node = records_.extract(start);
     if (node.empty()) return;
-    if (!node.mapped().has_unknown_users) return retire(node.mapped());
+    if (!node.mapped().has_unknown_users) return unpin_and_free(node.mapped());
     quarantined_bytes_ += node.mapped().whole.range.size;
     quarantine_.push_back(std::move(node.mapped()));
-    // Each release costs a wait for the whole device, so they come in batches.
+    // Draining costs a wait for the whole device, so it is done in batches.
     if (quarantined_bytes_ < device_->budget() / 16) return;
   }
-  static_cast<void>(settle());
+  static_cast<void>(drain_freed());
 }
 
-void Allocator::retire(Tenant& tenant) {
-  const Address start = tenant.whole.range.start;
-  if (tenant.held) let_go(tenant);
-  for (const StreamId other : tenant.other_streams) {
+void Allocator::unpin_and_free(BlockRecord& record) {
+  const Address start = record.whole.range.start;
+  if (record.has_lifetime_pin) end_lifetime_pin(record);
+  for (const StreamId other : record.other_streams) {
     StreamPoint point;
-    // Without a record of its use the block cannot safely be reused, ever.
-    if (device_->promise(other, point).ok() && !device_->record_use(start, point).ok()) return;
+    // If the use cannot be recorded, the block is leaked, since it could never be reused safely.
+    if (device_->record_lazily(other, point).ok() && !device_->record_use(start, point).ok()) {
+      return;
+    }
   }
   static_cast<void>(device_->free(start));
 }
 
-// A stream that gives no promise has been closed, and so has finished.
-void Allocator::let_go(Tenant& tenant) {
-  const std::span whole(&tenant.whole, 1);
+// A stream that gives no point has been closed, and so has finished.
+void Allocator::end_lifetime_pin(BlockRecord& record) {
+  assert(record.has_lifetime_pin);
+  const std::span whole(&record.whole, 1);
   StreamPoint point;
-  for (const StreamId other : tenant.other_streams) {
-    if (device_->promise(other, point).ok()) static_cast<void>(device_->extend_pin(whole, point));
+  for (const StreamId other : record.other_streams) {
+    if (device_->record_lazily(other, point).ok()) {
+      static_cast<void>(device_->extend_pin(whole, point));
+    }
   }
-  if (device_->promise(tenant.stream, point).ok()) {
+  if (device_->record_lazily(record.stream, point).ok()) {
     device_->unpin_after(whole, point);
   } else {
     device_->unpin(whole);
   }
-  tenant.held = false;
+  record.has_lifetime_pin = false;
 }
 
-Allocator::Tenant* Allocator::tenant_at(Address address) {
-  const auto after = tenants_.upper_bound(address);
-  if (after == tenants_.begin()) return nullptr;
-  Tenant& tenant = std::prev(after)->second;
-  return tenant.whole.range.contains(address) ? &tenant : nullptr;
+Allocator::BlockRecord* Allocator::record_at(Address address) {
+  const auto after = records_.upper_bound(address);
+  if (after == records_.begin()) return nullptr;
+  BlockRecord& record = std::prev(after)->second;
+  return record.whole.range.contains(address) ? &record : nullptr;
 }
 
 bool Allocator::owns_any(std::span<const Address> addresses) {
   const Locked locked(lock_);
-  return std::ranges::any_of(addresses, [&](Address at) { return tenant_at(at) != nullptr; });
+  return std::ranges::any_of(addresses, [&](Address at) { return record_at(at) != nullptr; });
 }
 
 void Allocator::record_stream(Address address, std::optional<NativeStream> stream) {
   if (!owns_any({&address, 1})) return;
   const StreamId other = stream ? number_of(*stream) : kNoStream;
   const Locked locked(lock_);
-  Tenant* tenant = tenant_at(address);
-  if (tenant == nullptr) return;
+  BlockRecord* record = record_at(address);
+  if (record == nullptr) return;
   if (!stream) {
-    tenant->has_unknown_users = true;
-  } else if (other != tenant->stream && std::ranges::count(tenant->other_streams, other) == 0) {
-    tenant->other_streams.push_back(other);
+    record->has_unknown_users = true;
+  } else if (other != record->stream && std::ranges::count(record->other_streams, other) == 0) {
+    record->other_streams.push_back(other);
   }
 }
 
 void Allocator::expose(Address address) {
   std::size_t size = 0;
-  if (const Locked locked(lock_); const Tenant* tenant = tenant_at(address)) {
-    size = tenant->whole.range.size;
+  if (const Locked locked(lock_); const BlockRecord* record = record_at(address)) {
+    size = record->whole.range.size;
   }
-  insist(size, [&] {
+  retry_or_throw(size, [&] {
     const Locked locked(lock_);
-    Tenant* tenant = tenant_at(address);
-    if (tenant == nullptr) return Outcome{};
-    if (!tenant->held) EBBTIDE_CHECK(device_->pin({&tenant->whole, 1}));
-    tenant->held = tenant->exposed = true;
+    BlockRecord* record = record_at(address);
+    if (record == nullptr) return Outcome{};
+    if (!record->has_lifetime_pin) EBBTIDE_CHECK(device_->pin({&record->whole, 1}));
+    record->has_lifetime_pin = record->exposed = true;
     return Outcome{};
   });
 }
 
 void Allocator::empty_cache() {
   if (device_->is_forked()) return;
-  check(settle());
+  throw_if_refused(drain_freed());
   std::size_t released = 0;
-  check(device_->trim(released));
+  throw_if_refused(device_->trim(released));
 }
 
 void Allocator::forget_stream(NativeStream stream) {
-  check(device_->close_stream(number_of(stream)));
+  throw_if_refused(device_->close_stream(number_of(stream)));
 }
 
 void Allocator::start_paging(std::span<const Address> tensors) {
-  // Until now any stream may have used any block, unseen.
-  check(device_->driver().wait_for_all_streams());
+  // Uses were not tracked until now, so any stream may still be using any block.
+  throw_if_refused(device_->driver().wait_for_all_streams());
   const Locked locked(lock_);
   paging_ = true;
   for (const Address address : tensors) {
-    if (Tenant* tenant = tenant_at(address)) tenant->is_tensor = true;
+    if (BlockRecord* record = record_at(address)) record->is_tensor = true;
   }
-  for (auto& [start, tenant] : tenants_) {
-    if (tenant.held && tenant.is_tensor && !tenant.exposed) let_go(tenant);
+  for (auto& [start, record] : records_) {
+    if (record.has_lifetime_pin && record.is_tensor && !record.exposed) end_lifetime_pin(record);
   }
 }
 
@@ -230,54 +236,55 @@ bool Allocator::stop_paging() {
   {
     const Locked locked(lock_);
     std::vector<PinRequest> requests;
-    for (const auto& [start, tenant] : tenants_) {
-      if (!tenant.held) requests.push_back(tenant.whole);
+    for (const auto& [start, record] : records_) {
+      if (!record.has_lifetime_pin) requests.push_back(record.whole);
     }
     outcome = device_->pin(requests);
     if (outcome.ok()) {
-      for (auto& [start, tenant] : tenants_) tenant.held = true;
+      for (auto& [start, record] : records_) record.has_lifetime_pin = true;
       paging_ = false;
     }
   }
-  if (!lacks_memory(outcome, device_->driver())) check(outcome);
+  if (!lacks_memory(outcome, device_->driver())) throw_if_refused(outcome);
   return outcome.ok();
 }
 
-Pins Allocator::begin_operator(std::span<const Address> reads, std::span<const Address> writes) {
-  Pins pins;
+OperatorPins Allocator::begin_operator(std::span<const Address> reads,
+                                       std::span<const Address> writes) {
+  OperatorPins pins;
   std::size_t size = 0;
   {
     const Locked locked(lock_);
     const auto add = [&](Address address, Access access) {
-      const Tenant* tenant = tenant_at(address);
-      if (tenant == nullptr) return;
-      pins.requests.push_back({tenant->whole.range, access});
-      size += tenant->whole.range.size;
+      const BlockRecord* record = record_at(address);
+      if (record == nullptr) return;
+      pins.requests.push_back({record->whole.range, access});
+      size += record->whole.range.size;
     };
     for (const Address address : writes) add(address, Access::kWrite);
     for (const Address address : reads) add(address, Access::kRead);
   }
-  if (!pins.requests.empty()) insist(size, [&] { return device_->pin(pins.requests); });
+  if (!pins.requests.empty()) retry_or_throw(size, [&] { return device_->pin(pins.requests); });
   return pins;
 }
 
-void Allocator::end_operator(const Pins& pins, std::span<const Address> results,
+void Allocator::end_operator(const OperatorPins& pins, std::span<const Address> results,
                              NativeStream stream) {
   StreamPoint point;
-  check(device_->promise(number_of(stream), point));
+  throw_if_refused(device_->record_lazily(number_of(stream), point));
   {
     const Locked locked(lock_);
-    const auto seen = [&](Address address) {
-      Tenant* tenant = paging_ ? tenant_at(address) : nullptr;
-      if (tenant == nullptr || !tenant->held || tenant->exposed) return;
-      if (tenant->stream != point.stream && !device_->extend_pin({&tenant->whole, 1}, point).ok()) {
+    const auto mark_seen = [&](Address address) {
+      BlockRecord* record = paging_ ? record_at(address) : nullptr;
+      if (record == nullptr || !record->has_lifetime_pin || record->exposed) return;
+      if (record->stream != point.stream && !device_->extend_pin({&record->whole, 1}, point).ok()) {
         return;
       }
-      tenant->is_tensor = true;
-      let_go(*tenant);
+      record->is_tensor = true;
+      end_lifetime_pin(*record);
     };
-    for (const PinRequest& request : pins.requests) seen(request.range.start);
-    for (const Address address : results) seen(address);
+    for (const PinRequest& request : pins.requests) mark_seen(request.range.start);
+    for (const Address address : results) mark_seen(address);
   }
   if (!pins.requests.empty()) device_->unpin_after(pins.requests, point);
 }

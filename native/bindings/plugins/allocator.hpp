@@ -1,11 +1,12 @@
 // A device as a framework's allocator.
 //
-// A framework never says what it touches, so each block is *held*: pinned from its allocation
-// until the streams that may use it have passed its free. While paging is on, a block that shows
-// up in an operator is let go, and from then on only operators pin it. What never shows up, such as
-// a library's hidden workspace, stays held.
+// A framework never says what it touches, so each block gets a *lifetime pin*. That lasts from its
+// allocation until the streams that may use it have passed its free. While paging is on, a block
+// that an operator is seen to use loses this pin, and from then on only operators pin it. A block
+// that is never seen, such as a library's hidden workspace, keeps it.
 //
-// Thread-safe. The lock comes before the device's, and nothing here calls Python.
+// Every call is thread-safe, and none calls Python. Locks, outermost first: `drain_lock_`, `lock_`,
+// then the device's.
 #pragma once
 
 #include <deque>
@@ -23,8 +24,8 @@ struct OutOfMemory : Refused {
   using Refused::Refused;
 };
 
-// What one operator has pinned.
-struct Pins {
+// The pins of one running operator.
+struct OperatorPins {
   std::vector<PinRequest> requests;
 };
 
@@ -33,58 +34,60 @@ class Allocator {
   Allocator(std::shared_ptr<Device> device, std::string name)
       : device_(std::move(device)), name_(std::move(name)) {}
 
-  // Size 0 too gets an address of its own: the frameworks key their records by it.
+  // Even size 0 gets an address of its own, because the frameworks key their records by it.
   Address allocate(std::size_t size, NativeStream stream);
-  // These three ignore addresses that lie in no block. Without a stream, the user is one whose
+  // These three ignore addresses that lie in no block. A `stream` of nullopt stands for one whose
   // handle is not known.
   void free(Address start) noexcept;
   void record_stream(Address address, std::optional<NativeStream> stream);
-  // Holds the block until it is freed, because its address has been given out.
+  // Keeps the block pinned until it is freed, because its raw address has been given out.
   void expose(Address address);
 
   void empty_cache();
-  // For a stream that is about to be destroyed, and has no live blocks.
+  // Call this for a stream that is about to be destroyed, and has no live blocks.
   void forget_stream(NativeStream stream);
 
-  // Lets go of the blocks at these addresses, and of those that have shown up before.
+  // Ends the lifetime pins of the blocks at these addresses, and of those seen in operators before.
   void start_paging(std::span<const Address> tensors);
-  // Holds every block again. False, with paging still on, if they do not fit.
+  // Restores every lifetime pin. Returns false, with paging still on, if they do not fit.
   bool stop_paging();
-  Pins begin_operator(std::span<const Address> reads, std::span<const Address> writes);
-  void end_operator(const Pins& pins, std::span<const Address> results, NativeStream stream);
-  // Whether any of the addresses lies in a block.
+  OperatorPins begin_operator(std::span<const Address> reads, std::span<const Address> writes);
+  void end_operator(const OperatorPins& pins, std::span<const Address> results,
+                    NativeStream stream);
+  // Says whether any of the addresses lies in a block.
   bool owns_any(std::span<const Address> addresses);
 
  private:
-  struct Tenant {
+  struct BlockRecord {
     PinRequest whole;
     StreamId stream;
-    bool held = true;
-    bool is_tensor = false;  // it has shown up in an operator
+    bool has_lifetime_pin = true;
+    bool is_tensor = false;  // seen in an operator, or named to start_paging()
+    // Its raw address has been given out.
     bool exposed = false;
     bool has_unknown_users = false;
     std::vector<StreamId> other_streams{};
   };
 
   template <class Attempt>  // Outcome()
-  void insist(std::size_t size, Attempt attempt);
-  [[noreturn]] void refuse(Outcome outcome, std::size_t size);
-  void check(Outcome outcome);
+  void retry_or_throw(std::size_t size, Attempt attempt);
+  [[noreturn]] void throw_refusal(Outcome outcome, std::size_t size);
+  void throw_if_refused(Outcome outcome);
   StreamId number_of(NativeStream stream);
-  Outcome settle();
+  Outcome drain_freed();
   Outcome drain_quarantine();
 
   // These need the lock.
-  Tenant* tenant_at(Address address);
-  void let_go(Tenant& tenant);
-  void retire(Tenant& tenant);
+  BlockRecord* record_at(Address address);
+  void end_lifetime_pin(BlockRecord& record);
+  void unpin_and_free(BlockRecord& record);
 
   std::shared_ptr<Device> device_;
   std::string name_;
-  Mutex drain_lock_;  // comes before the other
+  Mutex drain_lock_;
   Mutex lock_;
-  std::map<Address, Tenant> tenants_;
-  std::deque<Tenant> quarantine_;  // freed, but unknown streams may still use them
+  std::map<Address, BlockRecord> records_;
+  std::deque<BlockRecord> quarantine_;  // freed blocks that unknown streams may still use
   std::size_t quarantined_bytes_ = 0;
   bool paging_ = false;
 };

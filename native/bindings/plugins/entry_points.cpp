@@ -1,6 +1,6 @@
 // The C interface that PyTorch, torch_npu and MindSpore load. PyTorch does not check for null, so
 // a failure is a C++ exception, which all three turn into a Python one.
-#include "entry_points.hpp"
+#include "bindings/plugins/entry_points.hpp"
 
 #include <array>
 

@@ -1,9 +1,10 @@
+// The module through which Python sets up and steers the frameworks' allocators.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings/device/lease.hpp"
-#include "entry_points.hpp"
+#include "bindings/device/gil.hpp"
+#include "bindings/plugins/entry_points.hpp"
 
 namespace nb = nanobind;
 
@@ -12,14 +13,7 @@ namespace {
 
 using Addresses = const std::vector<Address>&;
 
-struct WithoutGil {
-  ~WithoutGil() {
-    bindings::minding_exit([&] { PyEval_RestoreThread(thread); });
-  }
-  PyThreadState* thread = PyEval_SaveThread();
-};
-
-// Never released, like the allocators.
+// Like the allocators, this is never released.
 nb::handle python_opener;
 
 void open_from_python(int index) {
@@ -45,7 +39,7 @@ void translate(const std::exception_ptr& thrown, void*) {
 }
 
 void bind(nb::module_& module) {
-  const nb::call_guard<WithoutGil> unlocked;
+  const nb::call_guard<bindings::WithoutGil> unlocked;
   nb::register_exception_translator(translate);
   nb::set_leak_warnings(false);  // the allocators outlive the interpreter
 
@@ -61,7 +55,7 @@ void bind(nb::module_& module) {
       },
       nb::rv_policy::reference);
 
-  const nb::class_<Pins> pins(module, "Pins");
+  const nb::class_<OperatorPins> pins(module, "Pins");
   nb::class_<Allocator>(module, "Allocator")
       .def("allocate", &Allocator::allocate, unlocked)
       .def("free", &Allocator::free, unlocked)
@@ -82,8 +76,8 @@ void bind(nb::module_& module) {
           unlocked)
       .def(
           "end_operator",
-          [](Allocator& self, const Pins* pins, Addresses results, NativeStream stream) {
-            self.end_operator(pins != nullptr ? *pins : Pins{}, results, stream);
+          [](Allocator& self, const OperatorPins* pins, Addresses results, NativeStream stream) {
+            self.end_operator(pins != nullptr ? *pins : OperatorPins{}, results, stream);
           },
           nb::arg().none(), nb::arg(), nb::arg(), unlocked);
 }
