@@ -1,8 +1,6 @@
 // Opening and closing a device, its budget and its totals.
 #include "device/device.hpp"
 
-#include <sys/syscall.h>
-
 #include <algorithm>
 #include <cassert>
 
@@ -100,7 +98,7 @@ void Device::close() {
   }
   residency_->stop_io_threads();
   for (const pthread_t thread : threads) pthread_join(thread, nullptr);
-  residency_->spill_file().call(SYS_ftruncate, 0);
+  residency_->spill_file().truncate(0);
   if (!host_cache_.empty()) driver_->free_host(bytes_at(host_cache_.start), host_cache_.size);
   residency_->release_spare(SIZE_MAX);
   const Locked locked(lock_);

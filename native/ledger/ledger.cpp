@@ -72,7 +72,7 @@ Status Ledger::open(const char* path, std::uint64_t inode) {
   return {};
 }
 
-void Ledger::greet(const char* path, std::uint64_t inode) {
+void Ledger::mark_preloaded(const char* path, std::uint64_t inode) {
   struct stat found{};
   if (Descriptor::stat(path, found) < 0 || found.st_ino != inode) return;
   Descriptor file;

@@ -23,8 +23,8 @@ class Ledger {
   Status create(const JobSettings& settings);
   // `inode` guards against a path in /proc whose process has gone and been replaced.
   Status open(const char* path, std::uint64_t inode);
-  // Sets `preloaded` without mapping the ledger, which small programs never need.
-  static void greet(const char* path, std::uint64_t inode);
+  // This does not map the ledger, which small programs never need.
+  static void mark_preloaded(const char* path, std::uint64_t inode);
 
   const JobSettings& settings() const { return header_->settings; }
   JobTotals& totals() const { return header_->totals; }

@@ -2,12 +2,12 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cassert>
 #include <utility>
 
+#include "platform/descriptor.hpp"
 #include "platform/memory.hpp"
 
 namespace ebbtide {
@@ -37,16 +37,14 @@ std::size_t Journal::file_bytes() { return round_up(sizeof(Shared), kMiB); }
 
 Status Journal::open(const char* path, std::size_t index) {
   close();
-  const long file = sys::call(SYS_openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC);
-  EBBTIDE_TRY(status_of(file, Failure::kLedger));
+  Descriptor file;
+  EBBTIDE_TRY(status_of(file.open(path, O_RDWR), Failure::kLedger));
   struct stat found{};
   long start = -ERANGE;
-  if (sys::call(SYS_fstat, file, &found) == 0 &&
+  if (file.stat(found) == 0 &&
       static_cast<std::size_t>(found.st_size) >= (index + 1) * file_bytes()) {
-    start = sys::map({0, file_bytes()}, sys::kReadWrite, MAP_SHARED, static_cast<int>(file),
-                     static_cast<off_t>(index * file_bytes()));
+    start = file.map(file_bytes(), static_cast<std::int64_t>(index * file_bytes()));
   }
-  sys::call(SYS_close, file);
   EBBTIDE_TRY(status_of(start, Failure::kMapping));
   shared_ = reinterpret_cast<Shared*>(start);
   return {};

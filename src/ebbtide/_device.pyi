@@ -1,9 +1,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ebbtide._engine import Engine
-from ebbtide._home import Home
-from ebbtide._streams import Stream
+from ebbtide._library.backing import Backing
+from ebbtide._library.engine import Engine
+from ebbtide._library.streams import Stream
 
 _Buffer = TypeVar("_Buffer", bound=Handle)
 _Task = TypeVar("_Task")
@@ -72,7 +72,7 @@ class Handle:
     _persistent: bool
     _read_only: bool
     _stream: Stream | None
-    _home: Home | None
+    _home: Backing | None
     def __init__(
         self,
         engine: Engine,

@@ -92,7 +92,7 @@ void bind_ledger(nb::module_& module) {
       .def("mappings", of_row<&Row::mappings>)
       .def("limit_mappings", [](Ledger& self, RowIndex row,
                                 std::int64_t most) { checked_row(self, row).max_mappings = most; })
-      .def("vouch_for",
+      .def("renew_heartbeat",
            [](Ledger& self, RowIndex row) { checked_row(self, row).heartbeat = sys::now(); })
       .def("holds_what_others_need",
            [](Ledger& self, RowIndex row) {

@@ -27,7 +27,7 @@ void open_from_python(int index) {
 
 void translate(const std::exception_ptr& thrown, void*) {
   const auto raise = [](const char* type, const Refused& error) {
-    PyErr_SetString(nb::module_::import_("ebbtide._errors").attr(type).ptr(), error.what());
+    PyErr_SetString(nb::module_::import_("ebbtide._base.errors").attr(type).ptr(), error.what());
   };
   try {
     std::rethrow_exception(thrown);

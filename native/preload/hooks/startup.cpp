@@ -15,7 +15,7 @@ namespace ebbtide::preload {
 namespace {
 
 void prepare_for_job(const JobReference& job) {
-  Ledger::greet(job.path, job.inode);
+  Ledger::mark_preloaded(job.path, job.inode);
   find_libc_code();
   remember_preload_path();
   record_process_id();

@@ -1,5 +1,5 @@
 // Where 64-bit CPython keeps what PythonFrame reads: byte offsets, from each version's headers.
-// tests/test_python_lines.py checks a row against any interpreter named in TEST_PYTHONS.
+// tests/reports/test_python_lines.py checks a row against any interpreter named in TEST_PYTHONS.
 #pragma once
 
 #include <array>

@@ -38,7 +38,7 @@ class PausedProcesses:
             if self._ledger.holds_what_others_need(row):
                 any_ran |= self._run_engine_threads(row)
             elif self.refusal is None:
-                self._ledger.vouch_for(row)  # so that the others will wait for its frames
+                self._ledger.renew_heartbeat(row)  # so that the others will wait for its frames
         return any_ran
 
     def _is_paused(self, row: int) -> bool:
@@ -60,7 +60,7 @@ class PausedProcesses:
                     self.refusal = error.strerror
         if monitor not in self._traced:
             return False
-        self._ledger.vouch_for(row)
+        self._ledger.renew_heartbeat(row)
         _repeat(lambda: self._step(row))
         for thread in self._traced:
             with contextlib.suppress(ProcessLookupError):
