@@ -100,7 +100,7 @@ void Account::open_child_row(std::int64_t copy_bytes) {
   child.frame_bytes = row().frame_bytes.load();
   child.heartbeat = row().heartbeat.load();
   child.surveying_faulted_bytes = child.surveyed_faulted_bytes = -copy_bytes;
-  raise_to(row().forked_bytes, row().other_bytes);
+  raise_to(row().forked_bytes, row().unpageable_bytes);
   child.forked_bytes = row().forked_bytes.load();
 }
 

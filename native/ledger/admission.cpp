@@ -34,12 +34,12 @@ std::int64_t Admission::memory_bytes() const {
 }
 
 Admission::Verdict Admission::ask_job(std::int64_t bytes) {
-  // All rows' spare bytes together stay below a hundredth of what the job can hold.
+  // With k rows, a row may keep 1/(1024 k) of the capacity to spare. That adds up to under 1%.
   constexpr std::int64_t kSpareParts = 1024;
   const std::int64_t capacity = memory_bytes() + ledger_.totals().spill_capacity;
   max_spare_ = capacity / kSpareParts / std::ssize(ledger_.rows());
   const std::int64_t held = row_->promised_bytes.load(std::memory_order_relaxed);
-  const std::int64_t needed = blocks_ + bytes - held;
+  const std::int64_t needed = block_bytes_ + bytes - held;
 
   row_->asked_bytes = needed + max_spare_;
   const Promises job = add_up(ledger_);
@@ -55,9 +55,9 @@ Admission::Verdict Admission::ask_job(std::int64_t bytes) {
 }
 
 void Admission::change(std::int64_t bytes) {
-  blocks_ += bytes;
+  block_bytes_ += bytes;
   const std::int64_t held = row_->promised_bytes.load(std::memory_order_relaxed);
-  row_->promised_bytes.store(std::clamp(held, blocks_, blocks_ + max_spare_),
+  row_->promised_bytes.store(std::clamp(held, block_bytes_, block_bytes_ + max_spare_),
                              std::memory_order_release);
 }
 

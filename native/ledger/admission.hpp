@@ -27,7 +27,8 @@ class Admission {
 
   // Every grant is followed by a call to change(), with 0 if nothing came of it.
   Verdict ask(std::int64_t bytes) {
-    const bool is_spare = blocks_ + bytes <= row_->promised_bytes.load(std::memory_order_relaxed);
+    const bool is_spare =
+        block_bytes_ + bytes <= row_->promised_bytes.load(std::memory_order_relaxed);
     return is_spare ? Verdict::kGranted : ask_job(bytes);
   }
   void change(std::int64_t bytes);
@@ -35,10 +36,10 @@ class Admission {
   // `promise_pages()` claims a promised page for every page of the blocks counted so far.
   template <class PromisePages>
   void convert_to_pages(PromisePages promise_pages) {
-    if (blocks_ == 0) return;
+    if (block_bytes_ == 0) return;
     // Meanwhile the other processes see the blocks as a request, and so wait for the outcome.
-    row_->asked_bytes = blocks_;
-    row_->promised_bytes = blocks_ = 0;
+    row_->asked_bytes = block_bytes_;
+    row_->promised_bytes = block_bytes_ = 0;
     promise_pages();
     row_->asked_bytes = 0;
   }
@@ -54,7 +55,7 @@ class Admission {
   Ledger& ledger_;
   Row* row_;
   std::int64_t transit_bytes_;
-  std::int64_t blocks_ = 0;
+  std::int64_t block_bytes_ = 0;
   // The row may hold this much more than the blocks, so that most requests read no other row.
   std::int64_t max_spare_ = 0;
 };

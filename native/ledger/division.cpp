@@ -40,12 +40,14 @@ std::int64_t frame_budget(const Ledger& ledger) {
   std::int64_t available = totals.budget - totals.headroom - totals.unseen_bytes -
                            (totals.shared_memory_added - totals.shared_memory_surveyed);
   for (const Row& row : ledger.rows()) {
-    available -= row.other_bytes + row.expected_bytes + row.claimed_bytes + guessed_copies(row);
+    available -=
+        row.unpageable_bytes + row.expected_bytes + row.claimed_bytes + guessed_copies(row);
   }
   return available;
 }
 
 bool holds_what_others_need(const Ledger& ledger, const Row& row, sys::Nanoseconds now) {
+  if (row.full_disk_answer < ledger.totals().full_disk_requests) return true;
   const std::int64_t level = fair_level(ledger, now);
   if (level == kNoLevel) return false;
   return row.frame_bytes > std::max(level, row.fixed_bytes.load()) ||

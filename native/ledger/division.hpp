@@ -15,7 +15,7 @@ inline constexpr std::int64_t kNoLevel = INT64_MAX;
 std::int64_t frame_budget(const Ledger& ledger);
 // The cap on each process's frames, in bytes, or kNoLevel. Its pins and its floor may exceed it.
 std::int64_t fair_level(const Ledger& ledger, sys::Nanoseconds now);
-// Whether the job is short of memory, and this process may have frames to give up.
+// Whether the job is short of memory or disk, and this process may have some to give up.
 bool holds_what_others_need(const Ledger& ledger, const Row& row, sys::Nanoseconds now);
 
 bool wants_frames(const Row& row, sys::Nanoseconds now);

@@ -24,7 +24,7 @@ std::optional<IdTable::Id> IdTable::claim_from(Id first) {
 }
 
 void IdTable::hold(RowIndex row, Id id) {
-  retain(id);
+  add_holder(id);
   word(row, id) |= bit(id);
 }
 

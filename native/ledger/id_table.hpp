@@ -27,19 +27,19 @@ class IdTable {
 
   // The lowest free id, near enough.
   std::optional<Id> claim(RowIndex row);
-  // Both add a holder to an id that stays held meanwhile; retain() adds one that is no row.
+  // Both add a holder to an id that stays held meanwhile; add_holder() adds one that is no row.
   void hold(RowIndex row, Id id);
-  void retain(Id id) { ++counts_[id]; }
+  void add_holder(Id id) { ++counts_[id]; }
   std::uint32_t holders(Id id) const { return counts_[id]; }
 
   // `on_last` runs before the id can be claimed again.
   template <class OnLast>
   void release(RowIndex row, Id id, OnLast on_last) {
     word(row, id) &= ~bit(id);
-    let_go(id, on_last);
+    drop_holder(id, on_last);
   }
   template <class OnLast>
-  void let_go(Id id, OnLast on_last) {
+  void drop_holder(Id id, OnLast on_last) {
     std::uint32_t count = counts_[id];
     while (count > 1) {
       if (counts_[id].compare_exchange_weak(count, count - 1)) return;

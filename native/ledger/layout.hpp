@@ -43,7 +43,7 @@ struct JobSettings {
   Capabilities capabilities;
 
   // Only `--torture` and tests change these, to make a small program page all the time.
-  std::size_t max_loose_frames = SIZE_MAX;  // in each process, outside its pins
+  std::size_t max_unpinned_frames = SIZE_MAX;  // in each process, outside its pins
   std::size_t max_transfer_pin_bytes = SIZE_MAX;
   sys::Nanoseconds shortest_round = kLongestRound / 25;
   bool evicts_at_each_allocation = false;
@@ -106,13 +106,13 @@ struct JobTotals {
 // lives; whoever gets that lock may clear the row.
 struct alignas(64) Row {
   std::atomic<bool> taken;
-  Tally generation;      // counts how often the row has been cleared
-  Tally frame_bytes;     // private frames
-  Tally fixed_bytes;     // what it cannot give up: its pins and its floor
-  Tally other_bytes;     // what cannot be paged, less what came with a fork
-  Tally expected_bytes;  // shared memory that is likely to be filled soon
-  Tally claimed_bytes;   // room that threads wait for, or are filling in a call under way
-  Tally live_bytes;      // of its blocks
+  Tally generation;        // counts how often the row has been cleared
+  Tally frame_bytes;       // private frames
+  Tally fixed_bytes;       // what it cannot give up: its pins and its floor
+  Tally unpageable_bytes;  // what cannot be paged, less what came with a fork
+  Tally expected_bytes;    // shared memory that is likely to be filled soon
+  Tally claimed_bytes;     // room that threads wait for, or are filling in a call under way
+  Tally live_bytes;        // of its blocks
   Tally promised_bytes;  // for the blocks since its last fork that are not lazy, and some to spare
   Tally wanted_bytes;    // the frames that it could use, until `wanted_until`
   Tally wanted_until;

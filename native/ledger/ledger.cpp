@@ -148,10 +148,10 @@ void Ledger::clear_row(RowIndex index) {
     release_share(index, share);
   });
   slots_.for_each_held(index, [&](Slot slot) { release_slot(index, slot); });
-  for (Tally* tally : {&row.frame_bytes, &row.fixed_bytes, &row.other_bytes, &row.expected_bytes,
-                       &row.live_bytes, &row.promised_bytes, &row.wanted_bytes, &row.wanted_until,
-                       &row.heartbeat, &row.claimed_bytes, &row.monitor_thread, &row.mappings,
-                       &row.max_mappings, &row.forked_bytes, &row.faulted_bytes,
+  for (Tally* tally : {&row.frame_bytes, &row.fixed_bytes, &row.unpageable_bytes,
+                       &row.expected_bytes, &row.live_bytes, &row.promised_bytes, &row.wanted_bytes,
+                       &row.wanted_until, &row.heartbeat, &row.claimed_bytes, &row.monitor_thread,
+                       &row.mappings, &row.max_mappings, &row.forked_bytes, &row.faulted_bytes,
                        &row.surveying_faulted_bytes, &row.surveyed_faulted_bytes}) {
     *tally = 0;
   }
@@ -166,7 +166,7 @@ std::int64_t Ledger::resident_bytes() const {
 
 std::int64_t Ledger::counted_bytes() const {
   std::int64_t total = resident_bytes();
-  for (const Row& row : rows()) total += row.other_bytes;
+  for (const Row& row : rows()) total += row.unpageable_bytes;
   return total;
 }
 
@@ -219,17 +219,17 @@ void Ledger::release_share(RowIndex row, Share share) {
 void Ledger::clear_record(Share share) {
   clear_leaving(share);
   if (const std::uint64_t copy = share_records_[share].copy.exchange(0)) {
-    slots_.let_go(slot_of(copy), [] {});
+    slots_.drop_holder(slot_of(copy), [] {});
   }
 }
 
 void Ledger::offer_copy(RowIndex row, Share share, SavedCopy copy) {
   const Update update(rows_[row]);
-  slots_.retain(copy.slot);
+  slots_.add_holder(copy.slot);
   std::uint64_t none = 0;
   const std::uint64_t packed = (copy.slot + std::uint64_t{1}) << 32 | copy.checksum;
   if (!share_records_[share].copy.compare_exchange_strong(none, packed)) {
-    slots_.let_go(copy.slot, [] {});
+    slots_.drop_holder(copy.slot, [] {});
   }
 }
 

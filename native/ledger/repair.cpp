@@ -3,7 +3,8 @@
 // Such a death leaves an id with a holder that does not exist, or a total that is off by one. The
 // rows' bits and the shares' records are the truth. The repair compares the counts with them at a
 // moment when no row is being updated, and nobody waits for it: if a row changes meanwhile, a later
-// reap tries again. An error that it has measured stays the same until it is corrected.
+// reap tries again, so in a job that pages without a pause the repair can take long to come. An
+// error that it has measured stays the same until it is corrected.
 #include "ledger/ledger.hpp"
 #include "platform/mapped_array.hpp"
 
@@ -50,7 +51,7 @@ class Errors {
     usage_.claimed -= false_claims_;
     for (IdTable::Id id = 0; id < false_holders_.size(); ++id) {
       for (auto left = false_holders_[id]; left != 0; --left) {
-        table_.let_go(id, [&] { on_last(id); });
+        table_.drop_holder(id, [&] { on_last(id); });
       }
     }
     usage_.lowest_free = 0;

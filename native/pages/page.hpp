@@ -28,7 +28,7 @@ struct Backing {
   std::uint64_t place;
 
   // Memory that the engine does not own stays valid when the page is freed or written.
-  bool is_borrowed() const { return kind == Kind::kCaller || kind == Kind::kFile; }
+  bool is_external() const { return kind == Kind::kCaller || kind == Kind::kFile; }
   bool needs_transfer() const {
     return kind == Kind::kDisk || kind == Kind::kCache || kind == Kind::kCaller;
   }
@@ -49,14 +49,14 @@ enum class State : std::uint8_t {
 enum class Queue : std::uint8_t {
   kNone,
   // These pages have a frame of this process's own.
-  kOpen,       // The program can touch it without a fault.
-  kHot,        // It is expected to be touched again soon.
-  kProbation,  // It went long without a touch, and is expected to do so again.
-  kChosen,     // The plan puts its next use furthest away.
-  kFetched,    // It was read ahead, and has not been touched yet.
-  kReady,      // It is evicted and clean, so its frame can be taken at once.
-  kFree,       // It holds no live block.
-  kLeaving,    // The caller has asked for its eviction.
+  kOpen,        // The program can touch it without a fault.
+  kHot,         // It is expected to be touched again soon.
+  kProbation,   // It went long without a touch, and is expected to do so again.
+  kChosen,      // The plan puts its next use furthest away.
+  kFetched,     // It was read ahead, and has not been touched yet.
+  kReady,       // It is evicted and clean, so its frame can be taken at once.
+  kFree,        // It holds no live block.
+  kOffloading,  // The caller has asked for its eviction.
   kPinned,
   // These pages have a frame that a fork has shared with other processes.
   kForkShared,
@@ -70,7 +70,7 @@ enum class Queue : std::uint8_t {
 struct PageHistory {
   std::uint32_t touched_at;
   std::uint32_t fetched_at;
-  std::uint32_t needed_in_search;  // the last search for victims that found it in the plan
+  std::uint32_t last_search_that_kept_it;  // the last search for victims that found it in the plan
   bool is_hot;
   // Consecutive touches by threads that fault too often to be using much of each page.
   std::uint8_t sparse_touches;
@@ -93,7 +93,7 @@ class Page {
   bool is_busy() const { return is_busy_; }
   // Its frame differs from its backing.
   bool is_dirty() const { return is_dirty_; }
-  // Its frame is read-only, and is `share` in the ledger.
+  // Its frame is read-only, and `share` is its id in the ledger.
   bool is_fork_shared() const { return is_fork_shared_; }
   bool is_pinned() const { return pins_ != 0; }
   // Changes whenever what is mapped at the page does.
@@ -106,7 +106,7 @@ class Page {
   Backing backing;
   PageHistory history;
   Share share;
-  std::uint32_t split;  // its entry in the table of subpages
+  std::uint32_t split_index;  // its entry in the table of subpages
 
  private:
   friend class Pages;

@@ -10,8 +10,9 @@
 
 namespace ebbtide {
 
-// Takes no lock and makes no system call. The engine calls note_write(); the other calls are for
-// the holder of the pool lock. If the ledger has no id left, the job is over its capacity anyway.
+// Takes no lock and makes no system call. Each call needs the pool lock, which keeps forks away,
+// though for note_write() the residency lock will do too. If the ledger has no id left, the job is
+// over its capacity anyway.
 class PagePromises {
  public:
   PagePromises(Account& account, const Occupancy& occupancy)

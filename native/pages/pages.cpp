@@ -43,13 +43,13 @@ const char* Pages::check_queues(std::size_t queued) {
 }
 
 bool Pages::has_valid_backing(const Page& page) const {
-  return page.backing.is_borrowed() || (page.backing.kind != Backing::Kind::kNone &&
-                                        page.backing.generation == use(page).generation);
+  return page.backing.is_external() || (page.backing.kind != Backing::Kind::kNone &&
+                                        page.backing.generation == occupancy_of(page).generation);
 }
 
 bool Pages::frame_holds_freed_data(const Page& page) const {
-  return page.is_out_of_reach() && !page.backing.is_borrowed() &&
-         page.frame_generation_ != use(page).generation;
+  return page.is_out_of_reach() && !page.backing.is_external() &&
+         page.frame_generation_ != occupancy_of(page).generation;
 }
 
 void Pages::enqueue(Page& page, Queue queue) {
@@ -123,7 +123,7 @@ Status Pages::park(Page& page) {
   assert(page.has_frame());
   if (page.state_ == State::kParked) return {};
   const auto move_frame = [&] { return backend_.park(page.frame_, address(page)); };
-  EBBTIDE_TRY(options_.times_moves ? move_time_.time(move_frame) : move_frame());
+  EBBTIDE_TRY(options_.measures_move_time ? move_time_.time(move_frame) : move_frame());
   set_out_of_reach(page, State::kParked);
   return {};
 }
@@ -149,7 +149,7 @@ Status Pages::withdraw_zeros(Page& page) {
   assert(page.queue_ == Queue::kLentZeros && !page.is_pinned());
   EBBTIDE_TRY(vacate(page));
   // The page may have a new owner, which may have read those zeros.
-  page.backing.generation = use(page).generation;
+  page.backing.generation = occupancy_of(page).generation;
   return {};
 }
 
@@ -170,7 +170,7 @@ Status Pages::hand_to_kernel(Page& page) {
 void Pages::mark_split(Page& page, std::uint32_t split) {
   assert(page.state_ == State::kAbsent && page.backing.kind == Backing::Kind::kDisk);
   set_state(page, State::kSplit);
-  page.split = split;
+  page.split_index = split;
 }
 
 void Pages::mark_clean(Page& page) {
@@ -190,8 +190,8 @@ void Pages::set_state(Page& page, State state, bool is_writable) {
 // Call this after the backend has hidden or parked the page.
 void Pages::set_out_of_reach(Page& page, State state) {
   if (!page.is_out_of_reach()) {
-    // The frame of a page that is free now holds nothing for its next owner.
-    const PageUse seen = use(page);
+    // If the page is free, record an older generation, so that the frame counts as freed data.
+    const PageUse seen = occupancy_of(page);
     page.frame_generation_ = seen.generation - (seen.is_free() ? 1 : 0);
   }
   set_state(page, state);
@@ -230,17 +230,17 @@ bool Pages::unwire(Page& page) {
   return true;
 }
 
-void Pages::wait_until_idle(const Page& page) {
+void Pages::wait_until_not_busy(const Page& page) {
   while (page.is_busy_) wait_for_change();
 }
 
-void Pages::wait_until_all_idle() {
+void Pages::wait_until_none_busy() {
   while (busy_count_ != 0) wait_for_change();
 }
 
 void Pages::begin_fork() {
   is_forking_ = true;
-  wait_until_all_idle();
+  wait_until_none_busy();
 }
 
 void Pages::end_fork() {
@@ -251,6 +251,8 @@ void Pages::end_fork() {
 void Pages::forget_other_threads() {
   changed_.forget_waiters();
   for (Page& page : first(pinned_count_ == 0 ? 0 : occupancy_.pages_ever())) {
+    // A page that was pinned at the fork is still writable, so it is this process's own already.
+    if (page.is_writable()) promises_.note_write(address(page));
     while (page.pins_ > (page.is_wired_ ? 1 : 0)) drop_pin(page);
   }
 }

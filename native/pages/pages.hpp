@@ -22,7 +22,7 @@ inline constexpr std::array kEvictableQueues{Queue::kOpen, Queue::kHot, Queue::k
 struct PagesOptions {
   bool has_open_queue = false;  // the program touches attached pages without pinning them
   bool parks_unpinned = false;
-  bool times_moves = false;
+  bool measures_move_time = false;
 };
 
 class Pages : private PageTable {
@@ -51,8 +51,8 @@ class Pages : private PageTable {
   }
 
   // What a page holds.
-  PageUse use(const Page& page) const { return occupancy_.use(index(page)); }
-  bool is_free(const Page& page) const { return use(page).is_free(); }
+  PageUse occupancy_of(const Page& page) const { return occupancy_.use(index(page)); }
+  bool is_free(const Page& page) const { return occupancy_of(page).is_free(); }
   bool has_valid_backing(const Page& page) const;
   // Whether the page has been freed since the program could last reach its frame.
   bool frame_holds_freed_data(const Page& page) const;
@@ -86,7 +86,7 @@ class Pages : private PageTable {
   void mark_dirty(Page& page) { page.is_dirty_ = true; }
   void mark_clean(Page& page);
   // For a parked, clean page: its backing holds what its frame does.
-  void date_backing(Page& page) { page.backing.generation = page.frame_generation_; }
+  void record_backing_generation(Page& page) { page.backing.generation = page.frame_generation_; }
   void mark_fork_shared(Page& page, bool is_shared) { page.is_fork_shared_ = is_shared; }
 
   // Pins.
@@ -101,8 +101,8 @@ class Pages : private PageTable {
   // Waiting.
   std::size_t busy_count() const { return busy_count_; }
   void wait_for_change() { changed_.wait(lock_); }
-  void wait_until_idle(const Page& page);
-  void wait_until_all_idle();
+  void wait_until_not_busy(const Page& page);
+  void wait_until_none_busy();
 
   // A fork needs a moment with no busy page, so work that would make one busy waits for its end.
   void begin_fork();
@@ -160,7 +160,7 @@ void Pages::collect_frees(Visit visit) {
   occupancy_.collect_frees([&](PageIndex index) {
     Page& page = (*this)[index];
     page.missed_free_ = page.is_busy_ || page.is_pinned();
-    if (!page.missed_free_ && !page.backing.is_borrowed()) visit(page);
+    if (!page.missed_free_ && !page.backing.is_external()) visit(page);
   });
 }
 

@@ -10,7 +10,7 @@ struct Capabilities {
   // Bytes of new memory that all processors together can touch in a microsecond.
   std::int64_t fill_rate = 1;
   // Whether a timer on processor time waits for the end of a system call, and so interrupts none.
-  bool timers_spare_system_calls = false;
+  bool timers_never_interrupt_calls = false;
 
   sys::Nanoseconds time_to_fill(std::int64_t bytes) const { return bytes / fill_rate * 1000; }
 };

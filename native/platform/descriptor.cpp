@@ -113,7 +113,7 @@ bool Descriptor::set_lock(std::int64_t offset, short type) {
   return call(SYS_fcntl, F_OFD_SETLK, &lock) == 0;
 }
 
-long Descriptor::step_aside() {
+long Descriptor::move_to_new_number() {
   while (moving_.exchange(true)) sys::sleep(kPause);
   while (users_ != 0) sys::sleep(kPause);
   const long moved = duplicate_high(number_);

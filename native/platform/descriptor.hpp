@@ -56,7 +56,7 @@ class Descriptor {
 
   // Moves to another number once calls under way have ended. The old number stays open, for the
   // caller to overwrite. Neither this nor call() may be interrupted by a handler that calls either.
-  long step_aside();
+  long move_to_new_number();
   // In the child of a fork, where the threads that were calling are gone.
   void forget_users() {
     users_ = 0;

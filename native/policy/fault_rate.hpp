@@ -36,7 +36,7 @@ class FaultRate {
   static constexpr std::int64_t kLongest = kLongestInUnits * kUnit;
 
   sys::Nanoseconds resumed_ = 0;
-  std::int64_t below_longest_ = 0;  // kLongest less the average gap
+  std::int64_t below_longest_ = 0;  // kLongest less the average gap, so that zero means slow
 };
 
 }  // namespace ebbtide

@@ -1,5 +1,5 @@
-// The engine's advisers. They order pages and answer questions, and never move memory, wait or read
-// the clock. The residency lock guards them.
+// The engine's advisers. They order the queues and answer questions, but never move memory, wait
+// or read the clock. The residency lock guards them.
 //
 // While everything fits, every page stays open and the program runs without faults. The engine
 // starts *watching* touches when it first needs a victim.

@@ -32,7 +32,8 @@ void Replacement::record_touch(Page& page, bool has_contents, std::size_t frames
 bool Replacement::deserves_to_stay(const Page& page, std::size_t frames) {
   // While there is plenty of room, every page may stay.
   const std::size_t kept = pages_.size(Queue::kHot) + pages_.size(Queue::kOpen);
-  if (kept + frames / 4 + 6 < frames) return true;
+  const std::size_t left_for_probation = frames / 4 + 6;
+  if (kept + left_for_probation < frames) return true;
   const Page* idlest = pages_.oldest(Queue::kHot);
   return idlest == nullptr || age(page) < age(*idlest);
 }
@@ -66,7 +67,7 @@ Page* Replacement::next_to_hide() {
 }
 
 Page* Replacement::victim(std::size_t frames, bool is_urgent) {
-  if (Page* page = pages_.oldest(Queue::kLeaving)) return page;
+  if (Page* page = pages_.oldest(Queue::kOffloading)) return page;
   if (Page* page = pages_.oldest(Queue::kFetched);
       page != nullptr && is_wrong_guess(*page, frames)) {
     return page;
@@ -92,7 +93,7 @@ void Replacement::choose_furthest(std::size_t frames) {
   follower_.look_ahead(Journal::kMaxUses, [&](Address address, bool) {
     Page& page = pages_.at(address);
     if (is_hot_or_on_probation(page) &&
-        std::exchange(page.history.needed_in_search, search_) != search_)
+        std::exchange(page.history.last_search_that_kept_it, search_) != search_)
       --left;
     return left > batch;
   });
@@ -101,7 +102,8 @@ void Replacement::choose_furthest(std::size_t frames) {
   for (const Queue queue : {Queue::kProbation, Queue::kHot}) {
     for (Page* page = pages_.oldest(queue); page != nullptr && wanted != 0;) {
       Page& candidate = *std::exchange(page, pages_.newer(*page));
-      if (candidate.history.needed_in_search == search_ || guard_.protects(pages_.index(candidate)))
+      if (candidate.history.last_search_that_kept_it == search_ ||
+          guard_.protects(pages_.index(candidate)))
         continue;
       pages_.enqueue(candidate, Queue::kChosen);
       --wanted;

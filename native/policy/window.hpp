@@ -13,38 +13,38 @@ namespace ebbtide {
 
 class Window {
  public:
-  std::size_t size() const { return std::max(for_loops_, for_results_); }
+  std::size_t size() const { return std::max(size_for_loops_, size_for_quick_reuse_); }
 
   // `distance` is the count of touches since this page's last, and `tick` the allocation clock.
   void record_touch(Page& page, std::size_t distance, std::uint64_t tick, std::size_t frames,
                     bool is_sparse) {
-    follow_results(page, distance, frames);
-    follow_loops(page, distance, static_cast<std::uint8_t>(tick), frames, is_sparse);
+    adapt_to_quick_reuse(page, distance, frames);
+    adapt_to_loops(page, distance, static_cast<std::uint8_t>(tick), frames, is_sparse);
   }
 
  private:
   static constexpr std::size_t kNarrowest = 8;
   // A wider window would save few more faults, and would hide whole periods from the planner.
-  static constexpr std::size_t kWidestForResults = 48;
+  static constexpr std::size_t kWidestForQuickReuse = 48;
   // A longer loop is more likely several passes over an array, which the planner should see.
   static constexpr std::size_t kLongestLoop = 160;
 
   // Open pages are the last to be evicted, so each evicted page that comes back narrows the window.
-  void follow_results(const Page& page, std::size_t distance, std::size_t frames) {
-    const std::size_t widest = std::min(frames / 4, kWidestForResults);
+  void adapt_to_quick_reuse(const Page& page, std::size_t distance, std::size_t frames) {
+    const std::size_t widest = std::min(frames / 4, kWidestForQuickReuse);
     const bool was_evicted = page.state() == State::kParked ||
                              (page.state() == State::kAbsent && page.backing.needs_transfer());
     if (page.state() == State::kHidden && distance <= 2 * widest) {
-      for_results_ += 2;
-    } else if (was_evicted && for_results_ != 0) {
-      --for_results_;
+      size_for_quick_reuse_ += 2;
+    } else if (was_evicted && size_for_quick_reuse_ != 0) {
+      --size_for_quick_reuse_;
     }
-    for_results_ = std::min(for_results_, widest);
+    size_for_quick_reuse_ = std::min(size_for_quick_reuse_, widest);
   }
 
   // A page's second return within one tick widens the window by one. Other touches narrow it.
-  void follow_loops(Page& page, std::size_t distance, std::uint8_t tick, std::size_t frames,
-                    bool is_sparse) {
+  void adapt_to_loops(Page& page, std::size_t distance, std::uint8_t tick, std::size_t frames,
+                      bool is_sparse) {
     PageHistory& history = page.history;
     const bool was_hidden = page.state() == State::kHidden;
     const bool is_return = was_hidden && history.tick == tick &&
@@ -52,14 +52,14 @@ class Window {
     history.tick = tick;
     history.returns = is_return ? std::min(history.returns + 1, 2) : 0;
     if (history.returns == 2 || (was_hidden && is_sparse)) {
-      for_loops_ = std::min(for_loops_ + 1, std::max(frames, kNarrowest));
-    } else if (for_loops_ > kNarrowest) {
-      --for_loops_;
+      size_for_loops_ = std::min(size_for_loops_ + 1, std::max(frames, kNarrowest));
+    } else if (size_for_loops_ > kNarrowest) {
+      --size_for_loops_;
     }
   }
 
-  std::size_t for_loops_ = kNarrowest;
-  std::size_t for_results_ = 0;
+  std::size_t size_for_loops_ = kNarrowest;
+  std::size_t size_for_quick_reuse_ = 0;
 };
 
 }  // namespace ebbtide

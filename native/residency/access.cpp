@@ -10,15 +10,15 @@ Status Residency::fault(Address address, std::optional<Access> access, FaultingT
   if (!served) return {};
   ++account.ledger().totals().faults;
   Page& page = pages.at(address);
-  const bool is_timed = config.times_faults && policy.is_watching();
+  const bool is_timed = config.measures_fault_gaps && policy.is_watching();
   if (is_timed && page.state() != State::kAttached) {
     thread.fault_rate.begin_fault(sys::thread_time(),
                                   {storage.disk().scan_time(), pages.move_time()});
   }
   Status status;
-  while (page.state() == State::kSplit) {
+  for (int recoveries = 0; page.state() == State::kSplit;) {
     status = fault_on_subpage(page, address, access, thread, served);
-    if (!reclaimer.recover_mappings(status)) break;
+    if (!reclaimer.recover_mappings(status, recoveries)) break;
     status = {};
   }
   if (status.ok() && page.state() != State::kSplit) {
@@ -104,7 +104,7 @@ Status Residency::pin(std::span<const PinRequest> requests, std::size_t limit) {
   if (pages.pinned_count() > std::max(pinned_before, limit / pages.page_size())) {
     status = {Failure::kNoRoom};
   } else {
-    frames.publish_pins();
+    frames.publish_fixed_frames();
     // The I/O threads start on the later pages while this thread reads the first.
     std::size_t absent = 0;
     for_each_page([&](Page& page, const PinRequest&) {
@@ -123,7 +123,7 @@ Status Residency::pin(std::span<const PinRequest> requests, std::size_t limit) {
   }
   if (!status.ok()) {
     for_each_page([&](Page& page, const PinRequest&) { pages.drop_pin(page); });
-    frames.publish_pins();
+    frames.publish_fixed_frames();
   }
   return status;
 }
@@ -133,15 +133,15 @@ void Residency::unpin(std::span<const PinRequest> requests) {
   for (const PinRequest& request : requests) {
     for (Page& page : pages.under(request.range)) pages.drop_pin(page);
   }
-  frames.publish_pins();
+  frames.publish_fixed_frames();
   check_if_due();
 }
 
 Status Residency::wire(Range range) {
   const Locked locked(pages.lock());
   for (Page& page : pages.under(range)) {
-    pages.wait_until_idle(page);
-    if (pages.wire(page)) frames.publish_pins();
+    pages.wait_until_usable(page);  // or a fork under way could share the wired frame
+    if (pages.wire(page)) frames.publish_fixed_frames();
     if (page.state() == State::kLent && page.backing.kind == Backing::Kind::kFile) {
       EBBTIDE_TRY(pages.hand_to_kernel(page));
     }
@@ -153,7 +153,7 @@ Status Residency::wire(Range range) {
 void Residency::prefetch(Range range) {
   const Locked locked(pages.lock());
   for (Page& page : pages.under(range)) {
-    if (page.queue() == Queue::kReady || page.queue() == Queue::kLeaving) {
+    if (page.queue() == Queue::kReady || page.queue() == Queue::kOffloading) {
       policy.replacement.record_fetch(page);
       pages.enqueue(page, Queue::kFetched);
     } else if (pages.has_valid_backing(page) && page.backing.needs_transfer()) {

@@ -24,7 +24,7 @@ struct ResidencyConfig {
   // Makes any touch outside a pin fatal, to check that the owner's pins are complete.
   bool parks_unpinned = false;
   // Whether the time between faults is the program's own, and so shows how it uses its pages.
-  bool times_faults = false;
+  bool measures_fault_gaps = false;
   std::size_t subpage_size = 4 * kKiB;
   std::size_t max_subpages = 0;  // in memory at once; with 0, pages stay whole
 };

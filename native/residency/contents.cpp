@@ -7,7 +7,7 @@ Status Residency::zero(Range range) {
   policy.prediction.trace(EventKind::kZero, range);
   const Locked locked(pages.lock());
   for (Page& page : pages.under(range)) {
-    pages.wait_until_idle(page);
+    pages.wait_until_usable(page);
     const Range part = range.overlap(pages.range(page));
     const bool is_zeros = page.backing.kind == Backing::Kind::kZeros && !page.has_frame();
     // The rest of such a page is undefined, so it may as well be zeros too.
@@ -15,8 +15,8 @@ Status Residency::zero(Range range) {
     const bool is_whole = part.size == pages.page_size() && !page.is_pinned() &&
                           page.backing.kind != Backing::Kind::kCaller;
     if (is_zeros || is_undefined || is_whole) {
-      if (!is_zeros) EBBTIDE_TRY(evictor.empty(page));
-      page.backing = {Backing::Kind::kZeros, pages.use(page).generation, 0, 0, 0};
+      if (!is_zeros) EBBTIDE_TRY(evictor.discard(page));
+      page.backing = {Backing::Kind::kZeros, pages.occupancy_of(page).generation, 0, 0, 0};
       continue;
     }
     pages.add_pin(page);
@@ -35,16 +35,16 @@ Status Residency::discard(Range range) {
   policy.prediction.trace(EventKind::kDiscard, range);
   const Locked locked(pages.lock());
   for (Page& page : pages.under(range)) {
-    pages.wait_until_idle(page);
+    pages.wait_until_not_busy(page);
     if (pages.unwire(page)) {
-      frames.publish_pins();
+      frames.publish_fixed_frames();
       // The program may have locked, protected or registered this frame, so it is not reused.
-      if (page.state() == State::kAttached) {
+      if (page.state() == State::kAttached && !page.is_fork_shared()) {
         EBBTIDE_TRY(pages.vacate(page));
         frames.destroy(page.frame());
       }
     }
-    EBBTIDE_TRY(evictor.empty(page));
+    EBBTIDE_TRY(evictor.discard(page));
   }
   return {};
 }
@@ -52,8 +52,8 @@ Status Residency::discard(Range range) {
 Status Residency::adopt(Range range, std::byte* memory) {
   const Locked locked(pages.lock());
   for (Page& page : pages.under(range)) {
-    pages.wait_until_idle(page);
-    EBBTIDE_TRY(evictor.empty(page));
+    pages.wait_until_not_busy(page);
+    EBBTIDE_TRY(evictor.discard(page));
     const Range part = range.overlap(pages.range(page));
     page.backing = {Backing::Kind::kCaller, 0, 0, static_cast<std::uint32_t>(part.size),
                     address_of(memory) + (part.start - range.start)};
@@ -64,7 +64,7 @@ Status Residency::adopt(Range range, std::byte* memory) {
 Status Residency::write_back(Range range) {
   const Locked locked(pages.lock());
   for (Page& page : pages.under(range)) {
-    pages.wait_until_idle(page);
+    pages.wait_until_not_busy(page);
     if (!page.is_dirty() || page.backing.kind != Backing::Kind::kCaller) continue;
     if (page.is_pinned()) return {Failure::kNoRoom};
     EBBTIDE_TRY(pages.park(page));
@@ -85,7 +85,7 @@ Status Residency::set_dirty(Address address, bool dirty) {
   const Locked locked(pages.lock());
   Page& page = pages.at(address);
   if (dirty) return loader.make_accessible(page, Access::kWrite);
-  pages.wait_until_idle(page);
+  pages.wait_until_not_busy(page);
   pages.mark_clean(page);
   return {};
 }
@@ -98,9 +98,9 @@ Status Residency::offload(Range range) {
   // The I/O threads save the later pages while this thread saves the first.
   for (Page& page : pages.under(range)) {
     if (page.queue() == Queue::kRequested && !page.is_pinned()) pages.dequeue(page);
-    if (can_go(page) && page.is_dirty()) pages.enqueue(page, Queue::kLeaving);
+    if (can_go(page) && page.is_dirty()) pages.enqueue(page, Queue::kOffloading);
   }
-  if (pages.size(Queue::kLeaving) > 1) io_signal.wake_one();
+  if (pages.size(Queue::kOffloading) > 1) io_signal.wake_one();
   for (Page& page : pages.under(range)) {
     pages.wait_until_usable(page);
     if (can_go(page) && page.queue() != Queue::kReady) EBBTIDE_TRY(evictor.evict(page));
@@ -135,7 +135,7 @@ std::size_t Residency::resident_bytes(Range range) {
 bool Residency::shows_file(Address address) {
   const Locked locked(pages.lock());
   const Page& page = pages.at(address);
-  pages.wait_until_idle(page);
+  pages.wait_until_not_busy(page);
   return page.backing.kind == Backing::Kind::kFile;
 }
 

@@ -20,7 +20,7 @@ Status Evictor::evict(Page& page) {
       return saved;
     }
   }
-  pages_.date_backing(page);
+  pages_.record_backing_generation(page);
   // Another thread may have freed or pinned the page while it was being saved.
   if (!pages_.has_valid_backing(page) && !page.is_pinned()) {
     forget_parked(page);
@@ -36,7 +36,7 @@ void Evictor::forget_parked(Page& page) {
   frames_.keep_idle(pages_.take_frame(page));
 }
 
-Status Evictor::empty(Page& page) {
+Status Evictor::discard(Page& page) {
   assert(!page.is_busy());
   if (page.has_frame()) {
     EBBTIDE_TRY(pages_.park(page));
@@ -64,15 +64,15 @@ void Evictor::collect_frees() {
 // free after it has been put out of the program's reach.
 void Evictor::reclaim_freed(Page& page) {
   if (page.state() == State::kAbsent) {
-    if (!pages_.has_valid_backing(page)) static_cast<void>(empty(page));
+    if (!pages_.has_valid_backing(page)) static_cast<void>(discard(page));
   } else if (page.state() == State::kSplit || page.is_fork_shared()) {
     if (!pages_.is_free(page)) return;
     const Status closed = page.is_fork_shared() ? pages_.park(page) : subpages_.hide(page);
-    if (closed.ok() && pages_.is_free(page)) static_cast<void>(empty(page));
+    if (closed.ok() && pages_.is_free(page)) static_cast<void>(discard(page));
   } else if (page.has_frame() && (pages_.is_free(page) || pages_.frame_holds_freed_data(page))) {
     // The frame stays where it is for the next owner, whose first touch must be seen.
     if (policy_.is_watching() && config_.serves_faults) static_cast<void>(pages_.hide(page));
-    storage_.drop_copy(page);
+    storage_.mark_dirty_and_release(page);
     pages_.enqueue(page, Queue::kFree);
   }
 }
@@ -98,9 +98,10 @@ std::optional<Frame> Evictor::take_spare_frame() {
 void Evictor::drop_duplicate(Page& page) {
   const bool has_slot = !page.is_dirty() && page.backing.kind == Backing::Kind::kDisk;
   if (has_slot && !page.is_fork_shared() && storage_.disk().is_private(page.backing)) {
-    storage_.drop_copy(page);
+    storage_.mark_dirty_and_release(page);
   } else if ((has_slot || (page.is_fork_shared() && shares_.has_copy(page))) && !page.is_pinned() &&
              !policy_.protects(page)) {
+    page.history.sparse_touches = 0;  // splitting it would release the lock
     static_cast<void>(evict(page));
   }
 }

@@ -28,7 +28,7 @@ class Evictor {
   // How many frames evict() is making ready at this moment.
   std::size_t saving() const { return saving_; }
   // Forgets the contents of a page that is not busy. It becomes absent, with no backing.
-  Status empty(Page& page);
+  Status discard(Page& page);
 
   // Releases the backing of the pages that have been freed, and makes their frames spare.
   void collect_frees();

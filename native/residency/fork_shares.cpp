@@ -4,7 +4,7 @@ namespace ebbtide {
 
 // The queue of shared pages is evicted from the front, so the least useful pages go in first.
 void ForkShares::share_all() {
-  for (const Queue queue : {Queue::kLeaving, Queue::kFetched, Queue::kChosen, Queue::kProbation,
+  for (const Queue queue : {Queue::kOffloading, Queue::kFetched, Queue::kChosen, Queue::kProbation,
                             Queue::kHot, Queue::kOpen}) {
     while (Page* page = pages_.oldest(queue)) {
       if (!share(*page).ok()) break;
@@ -43,7 +43,7 @@ void ForkShares::release(Page& page, Frame frame) {
 Status ForkShares::evict(Page& page) {
   Ledger& ledger = account_.ledger();
   EBBTIDE_TRY(pages_.park(page));
-  const PageUse seen = pages_.use(page);
+  const PageUse seen = pages_.occupancy_of(page);
   if (seen.is_free()) {
     storage_.release(page.backing);
   } else {
@@ -71,6 +71,7 @@ Status ForkShares::save_for_all_holders(Page& page) {
     ledger.mark_staying(account_.index(), page.share);
     return saved;
   }
+  assert(page.backing.kind == Backing::Kind::kDisk);  // an engine that forks has no host cache
   ledger.offer_copy(account_.index(), page.share,
                     {static_cast<Slot>(page.backing.place), page.backing.checksum});
   storage_.release(page.backing);
@@ -81,10 +82,13 @@ bool ForkShares::is_being_saved_elsewhere(const Page& page) const {
   return account_.ledger().is_leaving(page.share) && page.is_dirty() && !has_copy(page);
 }
 
+bool ForkShares::are_over_budget() const {
+  return pages_.size(Queue::kForkShared) != 0 && account_.shared_surplus(sys::now()) > 0;
+}
+
 Status ForkShares::shed(bool& progress) {
-  Page* page = pages_.oldest(Queue::kForkShared);
-  if (page == nullptr || account_.shared_surplus(sys::now()) <= 0) return {};
-  for (; page != nullptr; page = pages_.newer(*page)) {
+  for (Page* page = pages_.oldest(Queue::kForkShared); page != nullptr;
+       page = pages_.newer(*page)) {
     if (page->is_pinned() || policy_.protects(*page) || is_being_saved_elsewhere(*page)) continue;
     progress = true;
     // Keeping a frame that another holder has saved would store its contents twice.

@@ -7,7 +7,7 @@
 // Only pinned pages are left to the kernel, since a system call may be writing to them. Both sides
 // are charged for those.
 //
-// Every call needs the residency lock. Only evict() releases it.
+// Every call needs the residency lock. Only evict() and shed() release it.
 #pragma once
 
 #include "policy/policy.hpp"
@@ -30,7 +30,9 @@ class ForkShares {
 
   // This frees no memory until the other holders evict the page too, which it asks them to do.
   Status evict(Page& page);
-  // One step towards the shared frames' part of the budget.
+  // The job's shared frames count as one more process, and have the same cap.
+  bool are_over_budget() const;
+  // Evicts one shared page, or makes it private.
   Status shed(bool& progress);
   // Evicts the pages that other holders have evicted, and keeps those that they have left.
   Status follow_other_holders();

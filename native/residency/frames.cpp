@@ -16,7 +16,7 @@ const char* Frames::check() const {
   return owned == count() ? nullptr : "the account does not match the frames";
 }
 
-std::int64_t Frames::left() const {
+std::int64_t Frames::allowance() const {
   const std::int64_t allowed = std::min(account_.own_frames_left(sys::now()), units_left());
   if (config_.ceiling == SIZE_MAX) return allowed;
   const std::size_t below_ceiling = config_.ceiling + pages_.pinned_count() - count();
@@ -26,7 +26,7 @@ std::int64_t Frames::left() const {
 void Frames::adjust_floor() {
   const auto highest = static_cast<std::int64_t>(config_.floor);
   floor_ = std::clamp(account_.even_part(), highest / 2, highest);
-  publish_pins();
+  publish_fixed_frames();
 }
 
 std::optional<Frame> Frames::take_idle() {
@@ -42,7 +42,7 @@ std::optional<Frame> Frames::take_ready() {
 
 std::optional<Frame> Frames::try_create() {
   const sys::Nanoseconds now = sys::now();
-  if (left() <= 0 || !account_.try_charge(now)) {
+  if (allowance() <= 0 || !account_.try_charge(now)) {
     account_.request_frames(now);
     return std::nullopt;
   }

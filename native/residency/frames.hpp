@@ -1,7 +1,7 @@
 // This process's frames, and how many it may have. It never evicts a page.
 //
 // Invariant: idle frames, pages' own frames and subpage frames add up to the process's row in the
-// ledger. A *subpage frame* is charged like any other, but its memory is held by subpages.
+// ledger. A *subpage frame* is one frame's worth of budget that is spent on subpages instead.
 //
 // Every call needs the residency lock.
 #pragma once
@@ -24,13 +24,13 @@ class Frames {
   std::size_t evictable() const { return count() - subpage_frames_ - pages_.size(Queue::kPinned); }
   std::size_t spare() const { return idle_count_ + pages_.size(Queue::kFree); }
   // How many more the process may have. It is negative if the process should give some up.
-  std::int64_t left() const;
+  std::int64_t allowance() const;
 
   std::size_t floor() const { return floor_; }
   // The floors of many processes would add up to more than the budget, so they shrink.
   void adjust_floor();
   // Tells the other processes what this one cannot give up. Call it when the pins change.
-  void publish_pins() { account_.set_fixed(pages_.pinned_count() + floor_); }
+  void publish_fixed_frames() { account_.set_fixed(pages_.pinned_count() + floor_); }
 
   // An idle frame is parked, and belongs to no page.
   void keep_idle(Frame frame) { idle_[idle_count_++] = frame; }

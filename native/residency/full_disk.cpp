@@ -21,7 +21,8 @@ void FullDisk::ask_all_processes() {
       return other.full_disk_answer < awaited && can_shrink(ledger, other, sys::now());
     };
     answer();
-    while (std::ranges::any_of(ledger.rows(), is_awaited)) {
+    const sys::Nanoseconds deadline = sys::now() + patience(ledger.totals());
+    while (std::ranges::any_of(ledger.rows(), is_awaited) && sys::now() < deadline) {
       {
         const Unlocked unlocked(pages_.lock());
         sys::sleep(sys::kMillisecond);
@@ -37,8 +38,9 @@ void FullDisk::answer() {
   if (account_.row().full_disk_answer == request) return;
   evictor_.collect_frees();
   static_cast<void>(shares_.follow_other_holders());
-  for (const Queue queue : {Queue::kForkShared, Queue::kPinned, Queue::kOpen, Queue::kHot,
-                            Queue::kProbation, Queue::kChosen, Queue::kFetched, Queue::kLeaving}) {
+  for (const Queue queue :
+       {Queue::kForkShared, Queue::kPinned, Queue::kOpen, Queue::kHot, Queue::kProbation,
+        Queue::kChosen, Queue::kFetched, Queue::kOffloading}) {
     pages_.for_each_in(queue, [&](Page& page) { evictor_.drop_duplicate(page); });
   }
   while (const std::optional<Frame> frame = frames_.take_ready()) frames_.destroy(*frame);

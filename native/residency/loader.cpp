@@ -11,14 +11,14 @@ bool Loader::is_accessible(const Page& page, Access access) {
 }
 
 Status Loader::make_accessible(Page& page, Access access) {
-  while (true) {
+  for (int recoveries = 0;;) {
     if (page.is_busy() || pages_.is_forking()) {
       const Stall stall(stalls_);
       pages_.wait_until_usable(page);
     }
     if (is_accessible(page, access)) break;
     const Status status = take_one_step(page, access);
-    if (!status.ok() && !reclaimer_.recover_mappings(status)) return status;
+    if (!status.ok() && !reclaimer_.recover_mappings(status, recoveries)) return status;
   }
   if (page.has_frame()) pages_.enqueue_as_used(page);
   return {};
@@ -30,7 +30,7 @@ Status Loader::take_one_step(Page& page, Access access) {
   if (page.state() == State::kAttached) {
     if (page.is_fork_shared() && !shares_.make_private(page)) return copy_on_write(page);
     EBBTIDE_TRY(pages_.protect(page, Access::kWrite));
-    storage_.drop_copy(page);
+    storage_.mark_dirty_and_release(page);
     return {};
   }
   if (page.state() == State::kAbsent && access == Access::kRead && lend_zeros(page)) return {};
@@ -45,7 +45,7 @@ Status Loader::attach(Page& page, Access access) {
       !page.is_fork_shared() &&
       (access == Access::kWrite || (page.is_dirty() && !policy_.prediction.is_tracing()));
   EBBTIDE_TRY(pages_.attach(page, is_writable ? Access::kWrite : Access::kRead));
-  if (is_writable) storage_.drop_copy(page);
+  if (is_writable) storage_.mark_dirty_and_release(page);
   return {};
 }
 
@@ -84,7 +84,7 @@ Status Loader::copy_on_write(Page& page) {
     return copied;
   }
   if (page.is_fork_shared()) shares_.release(page, shared_frame);
-  storage_.drop_copy(page);
+  storage_.mark_dirty_and_release(page);
   pages_.enqueue_as_used(page);
   return {};
 }
@@ -93,7 +93,7 @@ Status Loader::attach_private_copy(Page& page) {
   const Pages::Busy busy(pages_, page);
   Frame frame = 0;
   EBBTIDE_TRY(reclaimer_.obtain_frame(frame));
-  Status status = storage_.copy_shown(page, frame);
+  Status status = storage_.copy_visible_contents(page, frame);
   if (status.ok()) status = pages_.attach_copy(page, frame);
   if (!status.ok()) frames_.keep_idle(frame);
   return status;

@@ -33,22 +33,22 @@ inline Status ResidencyParts::open(const ResidencyConfig& wanted) {
   config = wanted;
   const PagesOptions options{.has_open_queue = config.serves_faults,
                              .parks_unpinned = config.parks_unpinned,
-                             .times_moves = config.times_faults};
+                             .measures_move_time = config.measures_fault_gaps};
   if (!pages.open(options) || !frames.open() || !subpages.open() ||
       !policy.prediction.open(backend.space(), backend.page_size())) {
     return {Failure::kMapping, ENOMEM};
   }
   EBBTIDE_TRY(storage.open(config.host_cache));
   EBBTIDE_TRY(account.open());
-  frames.publish_pins();
+  frames.publish_fixed_frames();
   return {};
 }
 
 inline const char* ResidencyParts::check() {
-  const char* fault = pages.check();
-  if (fault == nullptr) fault = storage.check();
-  if (fault == nullptr) fault = frames.check();
-  return fault != nullptr ? fault : subpages.check();
+  const char* problem = pages.check();
+  if (problem == nullptr) problem = storage.check();
+  if (problem == nullptr) problem = frames.check();
+  return problem != nullptr ? problem : subpages.check();
 }
 
 }  // namespace ebbtide

@@ -27,7 +27,7 @@ void ReadAhead::request_run_after(const Page& page) {
   const int step = depth < 0 ? -1 : 1;
   PageIndex index = pages_.index(page);
   for (int ahead = 0; ahead != depth; ahead += step) {
-    if (step > 0 && pages_.use(pages_[index]).ends_block) return;
+    if (step > 0 && pages_.occupancy_of(pages_[index]).ends_block) return;
     index += step;
     if (index >= pages_.occupancy().pages_ever()) return;
     if (!is_worth_reading(pages_[index])) continue;

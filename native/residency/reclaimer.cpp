@@ -9,7 +9,7 @@ Status Reclaimer::obtain_frame(Frame& frame) {
   constexpr int kMaxFullDiskRounds = 32;
   int failures = 0, full_disk_rounds = 0;
   Status failure;
-  ++seeking_;
+  ++threads_needing_frames_;
   if (frames_.evictable() < config_.floor) frames_.adjust_floor();
   while (failures < kAttempts) {
     if (const std::optional<Frame> found = find_frame(full_disk_rounds)) {
@@ -25,8 +25,9 @@ Status Reclaimer::obtain_frame(Frame& frame) {
       }
       if (progress) continue;
     }
-    const bool has_transfers = pages_.busy_count() > seeking_;
-    if (Page* victim = evictor_.saving() < seeking_ ? choose_victim(!has_transfers) : nullptr) {
+    const bool has_transfers = pages_.busy_count() > threads_needing_frames_;
+    if (Page* victim =
+            evictor_.saving() < threads_needing_frames_ ? choose_victim(!has_transfers) : nullptr) {
       const Status evicted = evictor_.evict(*victim);
       if (evicted.ok()) continue;
       failure = evicted;
@@ -40,7 +41,7 @@ Status Reclaimer::obtain_frame(Frame& frame) {
       break;
     }
   }
-  --seeking_;
+  --threads_needing_frames_;
   return failure;
 }
 
@@ -54,8 +55,8 @@ std::optional<Frame> Reclaimer::find_frame(int full_disk_rounds) {
   const Ledger& ledger = account_.ledger();
   const std::int64_t overdraft =
       full_disk_rounds > 2 ? ledger.headroom() / 4 / ledger.settings().page_size : 0;
-  const bool must_grow = full_disk_rounds != 0 && account_.job_frames_left() + overdraft > 0;
-  if (Frame frame = 0; (is_below_floor || must_grow) && frames_.force_create(frame).ok()) {
+  const bool may_grow_instead = full_disk_rounds != 0 && account_.job_frames_left() + overdraft > 0;
+  if (Frame frame = 0; (is_below_floor || may_grow_instead) && frames_.force_create(frame).ok()) {
     return frame;
   }
   return frames_.take_ready();
@@ -64,7 +65,7 @@ std::optional<Frame> Reclaimer::find_frame(int full_disk_rounds) {
 std::optional<Frame> Reclaimer::frame_without_waiting() {
   if (const std::optional<Frame> spare = evictor_.take_spare_frame()) return spare;
   if (const std::optional<Frame> created = frames_.try_create()) return created;
-  return pages_.size(Queue::kReady) > seeking_ ? frames_.take_ready() : std::nullopt;
+  return pages_.size(Queue::kReady) > threads_needing_frames_ ? frames_.take_ready() : std::nullopt;
 }
 
 Status Reclaimer::make_room_for_subpage() {
@@ -102,14 +103,14 @@ void Reclaimer::make_room_for_fork(std::int64_t frames) {
 }
 
 bool Reclaimer::needs_write_behind() const {
-  if (pages_.size(Queue::kLeaving) != 0) return true;
+  if (pages_.size(Queue::kOffloading) != 0) return true;
   const std::size_t reserve =
       config_.serves_faults ? std::clamp<std::size_t>(frames_.count() / 12, 1, 8) : 0;
   const std::size_t needed =
-      reserve + seeking_ + std::min<std::size_t>(pages_.size(Queue::kRequested), 16);
+      reserve + threads_needing_frames_ + std::min<std::size_t>(pages_.size(Queue::kRequested), 16);
   const std::size_t coming = frames_.spare() + pages_.size(Queue::kReady) + evictor_.saving();
   if (coming >= needed || frames_.evictable() < frames_.floor()) return false;
-  return frames_.left() < static_cast<std::int64_t>(needed - coming);
+  return frames_.allowance() < static_cast<std::int64_t>(needed - coming);
 }
 
 Status Reclaimer::write_behind(bool& progress) {
@@ -135,10 +136,11 @@ Status Reclaimer::write_behind(bool& progress) {
 Status Reclaimer::shed(bool& progress) {
   if (has_too_many_mappings()) EBBTIDE_TRY(shed_mapping(progress));
   if (!progress) EBBTIDE_TRY(shed_own_frame(progress));
-  return progress ? Status{} : shares_.shed(progress);
+  return !progress && shares_.are_over_budget() ? shares_.shed(progress) : Status{};
 }
 
-// Whole frames go only if they alone take too many mappings, and Frames::left() covers that.
+// Private frames go only if whole frames alone take too many mappings. Frames::allowance() covers
+// that.
 Status Reclaimer::shed_mapping(bool& progress) {
   Page* lent = pages_.oldest(Queue::kLentZeros);
   if (lent != nullptr && !lent->is_pinned() &&
@@ -146,11 +148,15 @@ Status Reclaimer::shed_mapping(bool& progress) {
     progress = true;
     return pages_.withdraw_zeros(*lent);
   }
+  if (frames_.units_left() < 0 && frames_.fork_shared() > frames_.max_units() / 2) {
+    EBBTIDE_TRY(shares_.shed(progress));
+    if (progress) return {};
+  }
   return subpages_.is_over_limit() ? subpages_.evict_oldest(progress) : Status{};
 }
 
 Status Reclaimer::shed_own_frame(bool& progress) {
-  const std::int64_t surplus = -frames_.left();
+  const std::int64_t surplus = -frames_.allowance();
   if (surplus <= 0 && (frames_.spare() == 0 || !account_.others_need_spare_frames(sys::now()))) {
     return {};
   }
@@ -195,7 +201,8 @@ Status Reclaimer::rebalance(bool waits) {
       EBBTIDE_TRY(shed(progress));
       progress = true;
     }
-    if (!progress && waits && pages_.busy_count() > seeking_ && frames_.left() < 0) {
+    if (!progress && waits && pages_.busy_count() > threads_needing_frames_ &&
+        frames_.allowance() < 0) {
       pages_.wait_for_change();
       progress = true;
     }
@@ -204,8 +211,11 @@ Status Reclaimer::rebalance(bool waits) {
   return {};
 }
 
-bool Reclaimer::recover_mappings(Status failure) {
-  if (failure.failure != Failure::kMapping || failure.error != ENOMEM || !config_.serves_faults) {
+bool Reclaimer::recover_mappings(Status failure, int& attempts) {
+  // That is enough to give up every mapping. Later attempts would only undo the caller's own work.
+  constexpr int kMaxAttempts = 64;
+  if (failure.failure != Failure::kMapping || failure.error != ENOMEM || !config_.serves_faults ||
+      ++attempts > kMaxAttempts) {
     return false;
   }
   const std::size_t before = mapped_units();

@@ -44,8 +44,8 @@ class Reclaimer {
   // See Residency::rebalance().
   Status rebalance(bool waits);
   // If `failure` may be the kernel's limit on mappings, gives up a quarter of them. Returns whether
-  // that freed any, so that the caller should try again.
-  bool recover_mappings(Status failure);
+  // that freed any, so that the caller should try again. `attempts` starts at 0.
+  bool recover_mappings(Status failure, int& attempts);
   std::size_t mapped_units() const { return frames_.mapped_units() + subpages_.resident(); }
   bool has_too_many_mappings() const {
     return frames_.units_left() < static_cast<std::int64_t>(subpages_.resident());
@@ -69,7 +69,7 @@ class Reclaimer {
   Backend& backend_;
   Account& account_;
   FullDisk full_disk_{pages_, frames_, shares_, evictor_, account_};
-  std::size_t seeking_ = 0;  // threads in obtain_frame()
+  std::size_t threads_needing_frames_ = 0;  // threads in obtain_frame()
 };
 
 }  // namespace ebbtide

@@ -50,7 +50,8 @@ void Residency::limit_mappings(std::size_t max_mappings) {
 
 bool Residency::give_up_mappings() {
   const Locked locked(pages.lock());
-  return reclaimer.recover_mappings({Failure::kMapping, ENOMEM});
+  int attempts = 0;
+  return reclaimer.recover_mappings({Failure::kMapping, ENOMEM}, attempts);
 }
 
 void Residency::run_io_thread() {
@@ -110,13 +111,13 @@ void Residency::after_fork_in_child() {
   policy.livelock_guard = {};
   pages.forget_other_threads();
   pages.end_fork();
-  frames.publish_pins();
+  frames.publish_fixed_frames();
   pages.lock().unlock();
 }
 
 const char* Residency::check() {
   const Locked locked(pages.lock());
-  pages.wait_until_all_idle();
+  pages.wait_until_none_busy();
   return ResidencyParts::check();
 }
 

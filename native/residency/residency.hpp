@@ -158,7 +158,7 @@ Status Residency::adopt_mapping(Range range, Map map) {
   const Locked locked(pages.lock());
   // A read past the end of a neighbouring block may have brought a page in again.
   while (std::ranges::any_of(pages.under(range), &Page::is_busy)) pages.wait_for_change();
-  for (Page& page : pages.under(range)) EBBTIDE_TRY(evictor.empty(page));
+  for (Page& page : pages.under(range)) EBBTIDE_TRY(evictor.discard(page));
   EBBTIDE_TRY(map());
   policy.prediction.trace(EventKind::kMapFile, range);
   for (Page& page : pages.under(range)) pages.lend_file(page, range.overlap(pages.range(page)));

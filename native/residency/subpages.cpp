@@ -38,7 +38,7 @@ const char* Subpages::check() {
   std::size_t resident = 0;
   for (Split split = 0; split < table_.splits_ever(); ++split) {
     const Page& page = pages_[table_.page(split)];
-    if (page.state() != State::kSplit || page.split != split) continue;
+    if (page.state() != State::kSplit || page.split_index != split) continue;
     if (page.backing.kind != Backing::Kind::kDisk) return "a split page has no slot";
     resident += std::ranges::count_if(table_.of(split), &Subpage::is_resident);
   }
@@ -72,7 +72,7 @@ void Subpages::split_if_sparse(Page& page) {
 
 Status Subpages::join(Page& page) {
   const Pages::Busy busy(pages_, page);
-  const std::span<Subpage> subpages = table_.of(page.split);
+  const std::span<Subpage> subpages = table_.of(page.split_index);
   for (std::uint32_t index = 0; index < subpages.size(); ++index) {
     for (int failures = 0; subpages[index].state == Subpage::State::kDirty;) {
       const Status status = evict(page, index);
@@ -82,7 +82,7 @@ Status Subpages::join(Page& page) {
   EBBTIDE_TRY(drop(page));
   page.backing.checksum = 0;
   for (const Subpage& subpage : subpages) page.backing.checksum += subpage.checksum;
-  page.backing.generation = pages_.use(page).generation;
+  page.backing.generation = pages_.occupancy_of(page).generation;
   return {};
 }
 
@@ -97,11 +97,11 @@ Status Subpages::join_all() {
 Status Subpages::drop(Page& page) {
   assert(page.state() == State::kSplit);
   EBBTIDE_TRY(pages_.vacate(page));
-  for (Subpage& subpage : table_.of(page.split)) {
+  for (Subpage& subpage : table_.of(page.split_index)) {
     if (subpage.is_resident()) --resident_;
     subpage.state = Subpage::State::kAbsent;
   }
-  table_.release(page.split);
+  table_.release(page.split_index);
   page.history.sparse_touches = 0;
   while (has_spare_frame()) frames_.release_subpage_frame();
   return {};
@@ -113,11 +113,11 @@ Status Subpages::hide(Page& page) {
 }
 
 bool Subpages::is_resident(const Page& page, Address address) {
-  return table_.of(page.split)[index_at(address)].is_resident();
+  return table_.of(page.split_index)[index_at(address)].is_resident();
 }
 
 bool Subpages::is_dirty(const Page& page, Address address) {
-  return table_.of(page.split)[index_at(address)].state == Subpage::State::kDirty;
+  return table_.of(page.split_index)[index_at(address)].state == Subpage::State::kDirty;
 }
 
 Status Subpages::reopen(Page& page, Address address, Access access) {
@@ -126,7 +126,7 @@ Status Subpages::reopen(Page& page, Address address, Access access) {
   EBBTIDE_TRY(
       backend_.subpages()->protect(range_of(page, index), was_dirty ? Access::kWrite : access));
   if (access == Access::kWrite && !was_dirty) {
-    table_.of(page.split)[index].state = Subpage::State::kDirty;
+    table_.of(page.split_index)[index].state = Subpage::State::kDirty;
     pages_.mark_subpages_changed(page);
   }
   return {};
@@ -134,13 +134,13 @@ Status Subpages::reopen(Page& page, Address address, Access access) {
 
 bool Subpages::should_join_at(Page& page, Address address) {
   const std::uint32_t index = index_at(address);
-  const std::uint8_t run = table_.of(page.split)[index].run = run_before(page, index);
+  const std::uint8_t run = table_.of(page.split_index)[index].run = run_before(page, index);
   return run >= kLongRun || disk_.is_nearly_full();
 }
 
 std::uint8_t Subpages::run_before(Page& page, std::size_t index) {
   constexpr std::size_t kRecent = 8;  // other streams' subpages may come in between
-  const std::span<Subpage> subpages = table_.of(page.split);
+  const std::span<Subpage> subpages = table_.of(page.split_index);
   // A run through whole pages may be going on into this one, at either end.
   const PageIndex neighbour = pages_.index(page) + (index == 0 ? -1 : 1);
   if ((index == 0 || index == subpages.size() - 1) &&
@@ -160,7 +160,7 @@ std::uint8_t Subpages::run_before(Page& page, std::size_t index) {
 Status Subpages::load(Page& page, Address address, Access access) {
   assert(has_room() && !is_resident(page, address));
   const std::uint32_t index = index_at(address);
-  Subpage& subpage = table_.of(page.split)[index];
+  Subpage& subpage = table_.of(page.split_index)[index];
   const SlotReader reader(disk_, page.backing, index * config_.subpage_size, subpage.checksum);
   ++resident_;
   policy_.sparse_access.record_subpage_read(address);
@@ -175,7 +175,7 @@ Status Subpages::load(Page& page, Address address, Access access) {
     --resident_;
     return status;
   }
-  table_.enqueue({page.split, index});
+  table_.enqueue({page.split_index, index});
   subpage.state = access == Access::kWrite ? Subpage::State::kDirty : Subpage::State::kClean;
   pages_.mark_subpages_changed(page);
   return {};
@@ -183,7 +183,7 @@ Status Subpages::load(Page& page, Address address, Access access) {
 
 Status Subpages::evict(Page& page, std::uint32_t index) {
   assert(page.is_busy());
-  Subpage& subpage = table_.of(page.split)[index];
+  Subpage& subpage = table_.of(page.split_index)[index];
   const Range range = range_of(page, index);
   pages_.mark_subpages_changed(page);
   {
@@ -276,7 +276,7 @@ std::size_t Subpages::limit() const {
 
 // Whole pages keep the floor and an eighth of the frames, for streams that run at the same time.
 std::size_t Subpages::max_frames() const {
-  const std::size_t allowed = frames_.count() + std::max(frames_.left(), std::int64_t{0});
+  const std::size_t allowed = frames_.count() + std::max(frames_.allowance(), std::int64_t{0});
   const std::size_t unpinned = allowed - std::min(allowed, pages_.pinned_count());
   return std::max<std::size_t>(unpinned - std::min(unpinned, config_.floor + unpinned / 8), 1);
 }

@@ -9,15 +9,15 @@ Status Storage::open(Range host_cache) {
 }
 
 const char* Storage::check() {
-  const char* fault = nullptr;
+  const char* problem = nullptr;
   for (int queue = 1; queue <= static_cast<int>(Queue::kForkShared); ++queue) {
     pages_.for_each_in(static_cast<Queue>(queue), [&](const Page& page) {
       if (!page.is_dirty() && page.backing.kind == Backing::Kind::kNone) {
-        fault = "a clean page has no backing";
+        problem = "a clean page has no backing";
       }
     });
   }
-  return fault;
+  return problem;
 }
 
 Status Storage::load(Page& page, Frame frame) {
@@ -28,7 +28,7 @@ Status Storage::load(Page& page, Frame frame) {
   return {};
 }
 
-Status Storage::copy_shown(const Page& page, Frame frame) {
+Status Storage::copy_visible_contents(const Page& page, Frame frame) {
   assert(page.is_busy());
   if (!page.is_fork_shared()) return fill(frame, page.backing);
   const auto size = static_cast<std::uint32_t>(pages_.page_size());
@@ -39,7 +39,7 @@ Status Storage::fill(Frame frame, Backing source) {
   const Unlocked unlocked(pages_.lock());
   EBBTIDE_TRY(backend_.prepare(frame, source.kind == Backing::Kind::kZeros));
   if (Tier* tier = tier_of(source)) return tier->load(frame, source);
-  if (!source.is_borrowed()) return {};
+  if (!source.is_external()) return {};
   return backend_.copy_in(frame, 0, bytes_at(source.place), source.bytes);
 }
 
@@ -85,7 +85,7 @@ bool Storage::drop_a_resident_copy() {
   const auto drop_one_in = [&](Queue queue) {
     for (Page* page = pages_.oldest(queue); page != nullptr; page = pages_.newer(*page)) {
       if (page->backing.kind != Backing::Kind::kCache && !disk_.is_private(page->backing)) continue;
-      drop_copy(*page);
+      mark_dirty_and_release(*page);
       return true;
     }
     return false;
@@ -98,7 +98,7 @@ void Storage::release(Backing& backing) {
   backing = {};
 }
 
-void Storage::drop_copy(Page& page) {
+void Storage::mark_dirty_and_release(Page& page) {
   pages_.mark_dirty(page);
   if (page.backing.kind != Backing::Kind::kCaller) release(page.backing);
 }

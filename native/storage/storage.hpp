@@ -25,14 +25,14 @@ class Storage {
   // Fills the frame for a busy, absent page, which becomes parked in it.
   Status load(Page& page, Frame frame);
   // Fills the frame with what a busy page shows now, which is a loan or a fork-shared frame.
-  Status copy_shown(const Page& page, Frame frame);
+  Status copy_visible_contents(const Page& page, Frame frame);
   // Makes a parked, dirty page clean. The page leaves its queue, even if this fails.
   Status save(Page& page);
 
   // Leaves the page with no backing.
   void release(Backing& backing);
   // Makes the frame the only copy. Releasing the old one at once keeps the spill file small.
-  void drop_copy(Page& page);
+  void mark_dirty_and_release(Page& page);
 
   DiskTier& disk() { return disk_; }
   std::size_t cached_bytes() const { return cache_.used_bytes(); }

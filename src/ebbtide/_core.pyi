@@ -42,7 +42,7 @@ class EventKind(IntEnum):
     END = ...
 
 class Capabilities:
-    def __init__(self, fill_rate: int, timers_spare_system_calls: bool) -> None: ...
+    def __init__(self, fill_rate: int, timers_never_interrupt_calls: bool) -> None: ...
 
 class JobSettings:
     """The fields are described in native/ledger/layout.hpp."""
@@ -55,7 +55,7 @@ class JobSettings:
     numa_node: int
     subpage_size: int
     max_subpages: int
-    max_loose_frames: int
+    max_unpinned_frames: int
     max_transfer_pin_bytes: int
     shortest_round: int
     tracing: bool

@@ -90,3 +90,23 @@ def test_a_block_cannot_grow_past_what_memory_and_disk_hold():
             print(len(block) >> 20)
     """)
     assert 128 <= int(size) <= 2 * 192
+
+
+def test_a_paused_process_does_not_hold_up_a_job_whose_disk_is_full():
+    assert run_crowded("""
+        import signal, subprocess, sys
+        import numpy as np
+
+        work = "block = b'x' * (6 << 20); print(flush=True); input(); print(len(block) >> 20)"
+        small = subprocess.Popen([sys.executable, "-c", work], stdin=-1, stdout=-1, text=True)
+        small.stdout.readline()
+        small.send_signal(signal.SIGSTOP)
+        blocks = []
+        try:
+            while len(blocks) < 100:
+                blocks.append(np.full(4 << 20, len(blocks), np.uint8))
+        except MemoryError:
+            print(all(block.min() == block.max() == n for n, block in enumerate(blocks)))
+        small.send_signal(signal.SIGCONT)
+        print(small.communicate("\\n")[0])
+    """) == ["True", "6"]

@@ -27,7 +27,7 @@ void def_path(nb::class_<JobSettings>& settings, const char* name) {
 
 void bind_settings(nb::module_& module) {
   nb::class_<Capabilities>(module, "Capabilities")
-      .def(nb::init<std::int64_t, bool>(), "fill_rate"_a, "timers_spare_system_calls"_a);
+      .def(nb::init<std::int64_t, bool>(), "fill_rate"_a, "timers_never_interrupt_calls"_a);
   nb::class_<JobSettings> settings(module, "JobSettings");
   settings.def(nb::init<>())
       .def_rw("max_budget", &JobSettings::max_budget)
@@ -40,7 +40,7 @@ void bind_settings(nb::module_& module) {
       .def_rw("subpage_size", &JobSettings::subpage_size)
       .def_rw("max_subpages", &JobSettings::max_subpages)
       .def_rw("capabilities", &JobSettings::capabilities)
-      .def_rw("max_loose_frames", &JobSettings::max_loose_frames)
+      .def_rw("max_unpinned_frames", &JobSettings::max_unpinned_frames)
       .def_rw("max_transfer_pin_bytes", &JobSettings::max_transfer_pin_bytes)
       .def_rw("shortest_round", &JobSettings::shortest_round)
       .def_rw("evicts_at_each_allocation", &JobSettings::evicts_at_each_allocation)

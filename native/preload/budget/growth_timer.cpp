@@ -37,7 +37,7 @@ sys::Nanoseconds period(const Ledger& ledger) {
 void start_growth_timer() {
   if (timer.is_decided || !has_joined() || is_vfork_child()) return;
   timer.is_decided = true;
-  if (!engine().settings().capabilities.timers_spare_system_calls) return;
+  if (!engine().settings().capabilities.timers_never_interrupt_calls) return;
   timer.id = sys::start_thread_timer(SIGSEGV, &marker, period(engine().ledger));
 }
 

@@ -203,7 +203,7 @@ sys::Nanoseconds BudgetMonitor::time_to_next_round() const {
 
 // Once medium blocks are seen to pile up, as in a list of small arrays, the heap takes them too.
 void BudgetMonitor::manage_medium_blocks_if_due() {
-  const std::int64_t unpageable = residency_.row().other_bytes;
+  const std::int64_t unpageable = residency_.row().unpageable_bytes;
   const std::int64_t growth = unpageable - unpageable_at_last_check_.exchange(unpageable);
   const std::size_t requested = unmanaged_requests.medium_bytes;
   if (4 * requested < 3 * kBytesBetweenChecks) return;

@@ -55,7 +55,7 @@ bool UsageMeter::measure() {
   if (more - fewer <= 2 * engine().settings().page_size) {
     const std::int64_t unpageable =
         std::max<std::int64_t>(usage->anonymous_bytes - fewer - inherited_bytes_, 0);
-    growth += std::max<std::int64_t>(unpageable - row.other_bytes.exchange(unpageable), 0);
+    growth += std::max<std::int64_t>(unpageable - row.unpageable_bytes.exchange(unpageable), 0);
   }
   lower_by(row.expected_bytes, growth);
   if (row.forked_bytes == 0) return true;

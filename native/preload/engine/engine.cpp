@@ -33,9 +33,9 @@ Status Engine::open(const JobReference& job) {
   EBBTIDE_TRY(fork_mark.set());
   EBBTIDE_TRY(residency.open({.serves_faults = true,
                               .floor = kFloorFrames,
-                              .ceiling = settings().max_loose_frames,
+                              .ceiling = settings().max_unpinned_frames,
                               .host_cache = {},
-                              .times_faults = true,
+                              .measures_fault_gaps = true,
                               .subpage_size = settings().subpage_size,
                               .max_subpages = settings().max_subpages}));
   if (settings().tracing) start_prediction();

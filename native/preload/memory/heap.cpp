@@ -87,6 +87,7 @@ void* Heap::allocate_zeros(std::size_t size) {
     require(EngineCall()->zero(range));
   }
   // A page at either end may be writable already, and then no fault will report its first write.
+  const Locked locked(lock_);
   for (const Address end : {range.start, range.end() - 1}) {
     if (residency_.is_writable({end, 1})) residency_.promises().note_write(end);
   }

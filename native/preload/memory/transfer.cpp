@@ -70,7 +70,7 @@ class Windows {
     return moved;
   }
 
-  void drop_copy() { copy_ = {}; }
+  void mark_dirty_and_release() { copy_ = {}; }
 
  private:
   void copy_window(std::size_t done, std::size_t size) {
@@ -141,7 +141,7 @@ ssize_t run_transfer(const Transfer& transfer, WindowCall call) {
   const Splitting splitting = splitting_for(transfer, total);
   const bool single = splitting == Splitting::kMessage || splitting == Splitting::kRetained;
   Windows windows(transfer, call, window, pins);
-  const Finally drop([&] { windows.drop_copy(); });
+  const Finally drop([&] { windows.mark_dirty_and_release(); });
   std::size_t done = 0;
   while (true) {
     std::size_t size = window_size(splitting, total - done);

@@ -41,7 +41,7 @@ bool vacate_descriptor(int source, int target) {
   // The child of a vfork has its own descriptors but our memory, and is about to exec.
   if (descriptor == nullptr || is_vfork_child()) return true;
   const SignalsBlocked blocked;
-  if (const long moved = descriptor->step_aside(); moved < 0) {
+  if (const long moved = descriptor->move_to_new_number(); moved < 0) {
     errno = static_cast<int>(-moved);
     return false;
   }

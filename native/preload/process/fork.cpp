@@ -58,7 +58,7 @@ void prepare_fork() {
   heap().before_fork();
   // A Python child soon copies part of its parent's objects, just by counting references.
   const Row& row = engine().residency.row();
-  const std::int64_t unpageable = std::max(row.other_bytes.load(), row.forked_bytes.load());
+  const std::int64_t unpageable = std::max(row.unpageable_bytes.load(), row.forked_bytes.load());
   prepared = engine().residency.before_fork(std::min<std::int64_t>(unpageable / 8, 32 * kMiB));
 }
 

@@ -213,7 +213,7 @@ class Job:
 
 def _apply_torture_settings(settings: _core.JobSettings) -> None:
     settings.shares = _SPARE_SHARES
-    settings.max_loose_frames = 1024
+    settings.max_unpinned_frames = 1024
     settings.max_transfer_pin_bytes = 0
     settings.shortest_round = _core.LONGEST_ROUND_NANOSECONDS // 5
     settings.evicts_at_each_allocation = settings.spills_to_page_cache = True

@@ -9,24 +9,24 @@
 namespace ebbtide {
 namespace {
 
-std::vector<std::byte> noise(std::size_t pieces) {
-  std::mt19937 random(pieces);
-  std::vector<std::byte> data(pieces * kChecksumBlock);
+std::vector<std::byte> noise(std::size_t blocks) {
+  std::mt19937 random(blocks);
+  std::vector<std::byte> data(blocks * kChecksumBlock);
   std::ranges::generate(data, [&] { return static_cast<std::byte>(random()); });
   return data;
 }
 
 TEST_CASE("the processor's checksum is the portable one, and the parts' add up to the whole's") {
-  for (const std::size_t pieces : {1, 3, 4, 9, 16, 23}) {
-    const std::vector<std::byte> data = noise(pieces);
+  for (const std::size_t blocks : {1, 3, 4, 9, 16, 23}) {
+    const std::vector<std::byte> data = noise(blocks);
     const std::uint32_t whole = checksum(data.data(), data.size());
     CHECK(whole == portable_checksum(data.data(), data.size()));
-    const std::size_t cut = pieces / 2 * kChecksumBlock;
+    const std::size_t cut = blocks / 2 * kChecksumBlock;
     CHECK(whole == checksum(data.data(), cut) + checksum(&data[cut], data.size() - cut, cut));
   }
 }
 
-TEST_CASE("a flipped bit or two swapped pieces change the checksum") {
+TEST_CASE("a flipped bit or two swapped blocks change the checksum") {
   std::vector<std::byte> data = noise(8);
   const std::uint32_t intact = checksum(data.data(), data.size());
   for (std::size_t at = 0; at < data.size(); at += 509) {

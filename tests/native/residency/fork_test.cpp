@@ -56,6 +56,20 @@ TEST_CASE("a shared frame that one holder has saved is not kept by the other" *
   CHECK(pager.ledger.totals().slots.claimed == 16);
 }
 
+TEST_CASE("shared frames are given up when they take too many mappings") {
+  Pager pager(64, 0, 1024, 0);
+  const Range all = pager.pages(0, 48);
+  pager.engine.occupancy().occupy(all);
+  REQUIRE(write_pages(pager, all, 1));
+  REQUIRE(pager.engine.before_fork(0).ok());
+  pager.engine.after_fork_in_parent();
+  pager.engine.limit_mappings(40);
+  pager.engine.do_background_work();
+  CHECK(pager.engine.mappings() <= 40);
+  CHECK(pages_hold(pager, all, 1));
+  CHECK(pager.verdict() == "sound");
+}
+
 TEST_CASE("a child that is killed at any system call costs its parent no byte and no slot" *
           doctest::skip(!TracedChild::is_allowed())) {
   Pager pager(kFrames, 0, 1024, 0);

@@ -11,7 +11,7 @@ TEST_CASE("frames are created within the budget, and beyond it only by force") {
   CHECK(parts.frames.count() == 3);
   Frame frame = 0;
   REQUIRE(parts.frames.force_create(frame).ok());
-  CHECK(parts.frames.left() == -1);
+  CHECK(parts.frames.allowance() == -1);
   CHECK(parts.frames.check() != nullptr);  // nothing holds that frame
   parts.frames.convert_to_subpage_frame(frame);
   CHECK(parts.verdict() == "sound");

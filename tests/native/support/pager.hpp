@@ -19,7 +19,7 @@ namespace ebbtide {
 inline constexpr std::size_t kPagerPage = 128 * kKiB;
 
 struct Pager {
-  explicit Pager(std::size_t frames, int movers = 0, std::uint32_t slots = 1024,
+  explicit Pager(std::size_t frames, int io_threads = 0, std::uint32_t slots = 1024,
                  std::size_t max_subpages = 200) {
     JobSettings settings;
     settings.max_budget = static_cast<std::int64_t>(frames * kPagerPage);
@@ -35,11 +35,11 @@ struct Pager {
                 .open({.serves_faults = true,
                        .floor = 8,
                        .host_cache = {},
-                       .times_faults = true,
+                       .measures_fault_gaps = true,
                        .subpage_size = sys::page_size(),
                        .max_subpages = 4 * sys::page_size() <= kPagerPage ? max_subpages : 0})
                 .ok());
-    for (int count = 0; count < movers; ++count)
+    for (int count = 0; count < io_threads; ++count)
       threads.emplace_back([this] { engine.run_io_thread(); });
   }
   ~Pager() {

@@ -34,8 +34,8 @@ struct Parts : PartsMemory, ResidencyParts {
     return pages[index];
   }
   std::string verdict() {
-    const char* fault = check();
-    return fault == nullptr ? "sound" : fault;
+    const char* problem = check();
+    return problem == nullptr ? "sound" : problem;
   }
 };
 
