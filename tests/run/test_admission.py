@@ -93,7 +93,7 @@ def test_a_block_cannot_grow_past_what_memory_and_disk_hold():
 
 
 def test_a_paused_process_does_not_hold_up_a_job_whose_disk_is_full():
-    assert run_crowded("""
+    assert run_with_small_disk("""
         import signal, subprocess, sys
         import numpy as np
 

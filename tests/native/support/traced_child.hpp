@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdio>
 #include <system_error>
 
 namespace ebbtide {
@@ -15,7 +16,9 @@ class TracedChild {
  public:
   // The child runs `prepare` at full speed, and `work` only as far as the test advances it.
   template <class Prepare, class Work>
-  TracedChild(Prepare prepare, Work work) : pid_(fork()) {
+  TracedChild(Prepare prepare, Work work) {
+    std::fflush(stdout);  // or the child may print it again
+    pid_ = fork();
     if (pid_ == 0) {
       prepare();
       if (ptrace(PTRACE_TRACEME, 0, nullptr, nullptr) != 0) _exit(kRefused);
