@@ -185,6 +185,7 @@ nb::list as_list(const std::vector<StreamPoint>& points) {
 
 // Returns the offset of each pinned page, and whether it is dirty.
 nb::list pinned_pages(const BufferHandle& handle) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): a finalizer may free the buffer
   const std::shared_ptr<Lease> lease = handle.require_lease();
   const std::shared_ptr<Device> device = lease->owner->device;
   nb::list pages;

@@ -139,7 +139,9 @@ void Pin::report_unpin(Device& device, const LeaseUse& use, Range part) const {
     sleep_if_exiting(
         [&] { unsaved = use->backing.attr("before_unpin")(part.start, part.size, stream_); });
     for (const nb::handle offset : unsaved) {
-      static_cast<void>(device.set_dirty(use->block.start + nb::cast<std::size_t>(offset), true));
+      if (std::size_t bytes = 0; nb::try_cast(offset, bytes)) {
+        static_cast<void>(device.set_dirty(use->block.start + bytes, true));
+      }
     }
   } catch (nb::python_error& error) {
     error.discard_as_unraisable(use->backing);

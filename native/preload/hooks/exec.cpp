@@ -59,7 +59,9 @@ std::string_view file_name(std::string_view path) {
 bool names_this_library(std::string_view preload) {
   while (!preload.empty()) {
     const std::size_t length = std::min(preload.find_first_of(" :"), preload.size());
-    if (file_name({preload.data(), length}) == file_name(own_path)) return true;
+    std::string_view entry = preload;
+    entry.remove_suffix(preload.size() - length);
+    if (file_name(entry) == file_name(own_path)) return true;
     preload.remove_prefix(std::min(length + 1, preload.size()));
   }
   return false;
