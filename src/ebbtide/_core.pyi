@@ -92,6 +92,7 @@ class Ledger:
     live_bytes: int
     has_claims: bool
     shared_memory_added: int
+    spill_capacity: int
     rows_ever: int
     paging_block_bytes: int
     processes: int

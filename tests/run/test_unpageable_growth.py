@@ -2,8 +2,10 @@
 
 import pytest
 
+from ebbtide._launcher.code_room import CodeRoom
 from ebbtide._launcher.memory_files import SharedMemoryTally
-from support import MIB, code, run_ebbtide
+from ebbtide._system.limits import CacheMisses
+from support import MIB, code, run_ebbtide, writable_memory_cgroup
 from support.parity import run_within
 
 
@@ -128,6 +130,40 @@ def test_shared_memory_is_the_jobs_only_if_it_reported_filling_some():
     ]:
         tally.update(reported, metered, is_filling=False)
         assert tally.bytes == expected
+
+
+def test_a_mapped_file_in_use_gets_room_beside_the_frames():
+    program = code("""
+        import mmap, os, resource, tempfile
+        import numpy as np
+
+        def major_faults_in_a_pass():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+            assert not any(library[:: mmap.PAGESIZE])
+            return resource.getrusage(resource.RUSAGE_SELF).ru_majflt - before
+
+        data = np.ones(300 << 20, np.uint8)
+        with tempfile.TemporaryFile(dir="/var/tmp") as file:
+            for _ in range(48):
+                file.write(bytes(1 << 20))
+                os.fsync(file.fileno())
+            library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        assert any(major_faults_in_a_pass() == 0 for _ in range(100))
+        assert data.all()
+    """)
+    group = writable_memory_cgroup()
+    if group is not None and "workingset_refault" not in (group / "memory.stat").read_text():
+        pytest.skip("this kernel does not count a cgroup's refaults")
+    run_within(256, *program)
+
+
+def test_room_for_code_follows_major_faults_and_fades():
+    room = CodeRoom(CacheMisses(5, 100), now=0)
+    assert room.update(CacheMisses(5, 900), now=0, max_bytes=1000) == 0
+    assert room.update(CacheMisses(6, 1700), now=0, max_bytes=1000) == 100
+    assert room.update(CacheMisses(6, 1700), now=60, max_bytes=1000) == 50
+    assert room.update(CacheMisses(9, 10**6), now=60, max_bytes=1000) == 1000
+    assert room.update(CacheMisses(9, 10**6), now=60, max_bytes=-5) == 0
 
 
 def test_a_paused_worker_gives_up_its_memory_and_stays_paused():

@@ -118,6 +118,7 @@ void bind_ledger(nb::module_& module) {
                          self.rows(), [](const Row& row) { return row.claimed_bytes != 0; });
                    })
       .def_prop_ro("shared_memory_added", total<&JobTotals::shared_memory_added>)
+      .def_prop_ro("spill_capacity", total<&JobTotals::spill_capacity>)
       .def_prop_ro("rows_ever", total<&JobTotals::rows_ever>)
       .def_prop_ro("paging_block_bytes", total<&JobTotals::paging_block_bytes>)
       .def_prop_ro("processes", total<&JobTotals::processes>)

@@ -8,6 +8,7 @@ import time
 from ebbtide import _core
 from ebbtide._base.procfs import PROC, read_counter
 from ebbtide._base.sizes import KIB
+from ebbtide._launcher.code_room import CodeRoom
 from ebbtide._launcher.memory_files import SharedMemoryTally
 from ebbtide._launcher.survey import ProcessTree
 from ebbtide._system.limits import CgroupLimit
@@ -28,6 +29,8 @@ class JobMeter:
         # If the budget is nearly the cgroup's limit, the cgroup's counter alone can enforce it. It
         # is far quicker to read than the process tree.
         self.cgroup_suffices = cgroup is not None and self._slack <= headroom // 8
+        self._usable_bytes = budget - headroom
+        self._code_room = cgroup and CodeRoom(cgroup.cache_misses(), time.monotonic())
         self.tree = ProcessTree()
         self._shared = SharedMemoryTally(self._metered_shared_bytes())
         self._unseen: list[tuple[float, int]] = []
@@ -83,7 +86,16 @@ class JobMeter:
         counted = self._ledger.counted_bytes
         # The tree's figure for kernel memory is an estimate, and may predate some forks.
         charged = self._cgroup.unreclaimable_bytes(max_kernel_bytes=4 * self._kernel_bytes)
-        return charged - self._slack - (counted + self._ledger.counted_bytes) // 2
+        unseen = charged - self._slack - (counted + self._ledger.counted_bytes) // 2
+        return unseen + self._room_for_code()
+
+    def _room_for_code(self) -> int:
+        """Takes at most half of the frames, and none that blocks need because the disk is full."""
+        if self._cgroup is None or self._code_room is None:
+            return 0
+        frames = self._usable_bytes - self.unpageable_bytes
+        max_bytes = min(frames // 2, self._ledger.spill_capacity - self._ledger.live_bytes)
+        return self._code_room.update(self._cgroup.cache_misses(), time.monotonic(), max_bytes)
 
     def _publish(self, unseen: int) -> None:
         """With several processes, publishes the highest figure of the last second.

@@ -31,6 +31,14 @@ _UNRECLAIMABLE = {
 
 
 @dataclass(frozen=True)
+class CacheMisses:
+    """Running totals for a cgroup's page cache."""
+
+    major_faults: int
+    reread_bytes: int  # of pages that the kernel had dropped
+
+
+@dataclass(frozen=True)
 class CgroupLimit:
     limit: int
     directory: Path
@@ -51,6 +59,14 @@ class CgroupLimit:
     def shared_memory_bytes(self) -> int:
         name = "shmem" if self.version == 2 else "total_shmem"
         return read_counter(self.directory / "memory.stat", name) or 0
+
+    def cache_misses(self) -> CacheMisses:
+        prefix = "" if self.version == 2 else "total_"
+        # Before Linux 5.9 the count of refaults has the shorter name, and version 1 has none.
+        names = ("pgmajfault", "workingset_refault_file", "workingset_refault")
+        counters = read_counters(self.directory / "memory.stat", *(prefix + name for name in names))
+        major_faults = counters.pop(prefix + names[0], 0)
+        return CacheMisses(major_faults, sum(counters.values()) * os.sysconf("SC_PAGE_SIZE"))
 
     def oom_kills(self) -> int:
         """How many processes the kernel has killed for memory, in this cgroup and below it."""
