@@ -29,6 +29,12 @@ inline void raise_to(Tally& peak, std::int64_t value) {
 // Every process that can give up frames looks at the ledger at least this often.
 inline constexpr sys::Nanoseconds kLongestRound = 100 * sys::kMillisecond;
 
+enum class Compression : std::uint8_t {
+  kNever,
+  kIfFaster,
+  kAlways,  // for tests: each method in turn, whatever the disk's speed
+};
+
 // Fixed before the first process joins.
 struct JobSettings {
   std::int64_t max_budget = 0;  // sizes the tables; the budget in force is in JobTotals
@@ -40,6 +46,7 @@ struct JobSettings {
   bool tracing = false;
   std::uint32_t subpage_size = 4 * kKiB;
   std::uint32_t max_subpages = 0;
+  Compression compression = Compression::kNever;
   Capabilities capabilities;
 
   // Only `--torture` and tests change these, to make a small program page all the time.
@@ -95,8 +102,10 @@ struct JobTotals {
   Tally processes;
   Tally faults;
   Tally stall_nanoseconds;
+  // These two count whole pages, however they are stored. The third is what that overstates.
   Tally spill_read_bytes;
   Tally spill_written_bytes;
+  Tally compression_saved_bytes;
   Tally peak_counted_bytes;
   Tally peak_live_bytes;
   Tally paging_block_bytes;  // the size of a block that has lately been read from disk

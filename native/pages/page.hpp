@@ -10,12 +10,22 @@
 
 namespace ebbtide {
 
+// How a page is stored in its slot.
+enum class Encoding : std::uint8_t {
+  kRaw,
+  kRepeatedWord,  // the slot is reserved but not written, and the word is in the backing
+  kLz4,
+  kShuffledLz4,
+  kZstd,
+  kShuffledZstd,
+};
+
 // Where a page's contents are when it has no frame.
 struct Backing {
   enum class Kind : std::uint8_t {
     kNone,    // the contents do not matter, so any frame will do
     kZeros,   // the contents are all zero
-    kDisk,    // `place` is a slot of the spill file
+    kDisk,    // `place` is a slot of the spill file, of which a compressed page takes `bytes`
     kCache,   // `place` is the address of an entry of the host cache
     kCaller,  // `place` is the address of `bytes` of the caller's own memory
     kFile,    // `place` is the page's own address, where the kernel has mapped `bytes` of a file
@@ -26,6 +36,8 @@ struct Backing {
   std::uint32_t checksum;
   std::uint32_t bytes;
   std::uint64_t place;
+  Encoding encoding = Encoding::kRaw;
+  std::uint64_t repeated_word = 0;
 
   // Memory that the engine does not own stays valid when the page is freed or written.
   bool is_external() const { return kind == Kind::kCaller || kind == Kind::kFile; }

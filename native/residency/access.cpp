@@ -15,6 +15,7 @@ Status Residency::fault(Address address, std::optional<Access> access, FaultingT
     thread.fault_rate.begin_fault(sys::thread_time(),
                                   {storage.disk().scan_time(), pages.move_time()});
   }
+  gate.enter(thread.recent_faults, page);
   Status status;
   for (int recoveries = 0; page.state() == State::kSplit;) {
     status = fault_on_subpage(page, address, access, thread, served);
@@ -24,6 +25,7 @@ Status Residency::fault(Address address, std::optional<Access> access, FaultingT
   if (status.ok() && page.state() != State::kSplit) {
     status = fault_on_page(page, address, access, thread, served);
   }
+  gate.leave(thread.recent_faults);
   check_if_due();
   if (is_timed) thread.fault_rate.end_fault(sys::thread_time());
   return status;

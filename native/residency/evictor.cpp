@@ -11,9 +11,15 @@ Status Evictor::evict(Page& page) {
     return {};
   }
   policy_.record_eviction();
+  // Subpages are read from their places in a raw copy, so a compressed one is replaced.
+  const bool splits = subpages_.is_worth_splitting(page);
+  if (splits && page.backing.encoding != Encoding::kRaw &&
+      storage_.disk().is_private(page.backing)) {
+    storage_.mark_dirty_and_release(page);
+  }
   if (page.is_dirty()) {
     ++saving_;
-    const Status saved = storage_.save(page);
+    const Status saved = storage_.save(page, splits);
     --saving_;
     if (!saved.ok()) {
       pages_.enqueue(page, Queue::kHot);

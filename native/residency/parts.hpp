@@ -2,6 +2,7 @@
 #pragma once
 
 #include "residency/io_threads.hpp"
+#include "residency/thread_gate.hpp"
 
 namespace ebbtide {
 
@@ -19,6 +20,7 @@ struct ResidencyParts {
   Policy policy{pages};
   Storage storage{pages, backend, account};
   Frames frames{config, pages, backend, account};
+  ThreadGate gate{pages, frames, storage.disk(), account.ledger()};
   ForkShares shares{pages, policy, frames, storage, account};
   Subpages subpages{config, pages, policy, frames, storage.disk(), io_signal, backend};
   Evictor evictor{config, pages, policy, frames, storage, shares, subpages};

@@ -107,6 +107,7 @@ void Residency::after_fork_in_child() {
   spill_file().forget_users();
   io_signal.forget_threads();
   loader.forget_other_threads();
+  gate.forget_threads();
   policy.prediction.forget();
   policy.livelock_guard = {};
   pages.forget_other_threads();

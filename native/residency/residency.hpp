@@ -1,7 +1,7 @@
 // The residency engine decides which pages have frames, within the budget. This class is its
 // interface: each call takes the residency lock, and has the parts (parts.hpp) do the work.
 //
-// Locks, outermost first: the owner's pool lock, the residency lock, the disk tier's bounce lock.
+// Locks, outermost first: the owner's pool lock, the residency lock, the disk tier's buffer locks.
 // The residency lock is never held across a transfer or a touch of the program's memory; the page
 // is marked busy instead. No call here takes the pool lock or uses malloc. So all are safe in a
 // signal handler, provided that every caller in a process with such a handler blocks signals.
@@ -26,6 +26,7 @@ struct FaultingThread {
   Address last_address;
   std::uint32_t last_version;
   FaultRate fault_rate;
+  RecentFaults recent_faults;
 
   // For a touch that ought to succeed: whether it has failed before, with nothing changed since.
   bool repeats(Address address, const Page& page) {
@@ -57,6 +58,9 @@ class Residency : private ResidencyParts {
   bool has_wires() const { return pages.has_wires(); }
   bool needs_io_threads() const { return io_signal.was_raised(); }
   Address take_last_read() { return policy.sparse_access.take_last_read(); }
+
+  // This one is not signal-safe: see Codecs::load(). Until it is called, no codec is used.
+  void load_codecs() { storage.disk().load_codecs(); }
 
   // Faults and pins (access.cpp).
 

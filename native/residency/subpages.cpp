@@ -46,13 +46,17 @@ const char* Subpages::check() {
   return is_paid ? nullptr : "a subpage is not paid for";
 }
 
+// A resident subpage keeps its slot too, which a job that fills its disk cannot afford.
+bool Subpages::is_worth_splitting(const Page& page) const {
+  return max_resident_ != 0 && policy_.sparse_access.should_split(page) && !pages_.is_forking() &&
+         !disk_.is_nearly_full();
+}
+
 void Subpages::split_if_sparse(Page& page) {
   assert(page.state() == State::kParked && !page.is_dirty() && !page.is_pinned());
-  // A resident subpage keeps its slot too, which a job that fills its disk cannot afford.
-  if (max_resident_ == 0 || !policy_.sparse_access.should_split(page) || pages_.is_forking() ||
-      disk_.is_nearly_full() || !disk_.is_private(page.backing)) {
+  if (!is_worth_splitting(page) || !disk_.is_private(page.backing) ||
+      page.backing.encoding != Encoding::kRaw)
     return;
-  }
   const std::optional<Split> split =
       table_.claim(pages_.index(page), kSplitsPerFrame * frames_.count());
   if (!split) return;

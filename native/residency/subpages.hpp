@@ -31,6 +31,7 @@ class Subpages {
 
   std::size_t resident() const { return resident_; }
 
+  bool is_worth_splitting(const Page& page) const;
   // For a page that is parked, clean, and neither busy nor pinned. Its frame may become idle.
   void split_if_sparse(Page& page);
   // These three take split pages that are not busy to absent. drop() forgets what dirty subpages

@@ -1,6 +1,7 @@
 #include "storage/disk_tier.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "platform/checksum.hpp"
 
@@ -14,8 +15,7 @@ Status DiskTier::open() {
 bool DiskTier::reserve(Backing& backing) {
   const std::optional<Slot> slot = account_.ledger().claim_slot(account_.index());
   if (!slot) return false;
-  backing.kind = Backing::Kind::kDisk;
-  backing.place = *slot;
+  backing = {Backing::Kind::kDisk, backing.generation, 0, 0, *slot};
   return true;
 }
 
@@ -23,12 +23,14 @@ void DiskTier::release(const Backing& backing) {
   if (account_.is_valid()) account_.ledger().release_slot(account_.index(), backing.place);
 }
 
-Status DiskTier::save(Frame frame, bool is_fork_shared, Backing& backing) {
+Status DiskTier::save(Frame frame, SaveOptions options, Backing& backing) {
   const std::size_t size = backend_.page_size();
   // Direct I/O from a fork-shared frame would make the kernel copy it, and so double its memory.
-  if (const std::byte* view = is_fork_shared ? nullptr : backend_.host_view(frame)) {
+  if (const std::byte* view = options.is_fork_shared ? nullptr : backend_.host_view(frame)) {
     backing.checksum = scan_time_.time([&] { return checksum(view, size); });
-    return file_.write(backing.place, 0, view, size);
+    if (!options.is_for_subpages) EBBTIDE_TRY(save_encoded(view, backing));
+    return backing.encoding == Encoding::kRaw ? file_.write(backing.place, 0, view, size)
+                                              : Status{};
   }
   const Locked locked(bounce_lock_);
   backing.checksum = 0;
@@ -44,7 +46,8 @@ Status DiskTier::load(Frame frame, const Backing& backing) {
   const std::size_t size = backend_.page_size();
   std::uint32_t sum = 0;
   if (std::byte* view = backend_.host_view(frame)) {
-    EBBTIDE_TRY(file_.read(backing.place, 0, view, size));
+    EBBTIDE_TRY(backing.encoding == Encoding::kRaw ? file_.read(backing.place, 0, view, size)
+                                                   : load_encoded(view, backing));
     sum = scan_time_.time([&] { return checksum(view, size); });
   } else {
     const Locked locked(bounce_lock_);
@@ -55,6 +58,40 @@ Status DiskTier::load(Frame frame, const Backing& backing) {
     }
   }
   return sum == backing.checksum ? Status{} : Status{Failure::kChecksum};
+}
+
+// If the backing stays raw, the caller must still write the page.
+Status DiskTier::save_encoded(const std::byte* view, Backing& backing) {
+  if (compression() == Compression::kNever) return {};
+  constexpr std::size_t kWord = sizeof backing.repeated_word;
+  if (std::memcmp(view, view + kWord, backend_.page_size() - kWord) == 0) {
+    backing.encoding = Encoding::kRepeatedWord;
+    std::memcpy(&backing.repeated_word, view, kWord);
+  } else {
+    EBBTIDE_TRY(compressor_.save(view, backing));
+  }
+  if (backing.encoding != Encoding::kRaw) {
+    count_unmoved(account_.ledger().totals().spill_written_bytes, backing);
+  }
+  return {};
+}
+
+Status DiskTier::load_encoded(std::byte* view, const Backing& backing) {
+  if (backing.encoding == Encoding::kRepeatedWord) {
+    std::fill_n(reinterpret_cast<std::uint64_t*>(view),
+                backend_.page_size() / sizeof backing.repeated_word, backing.repeated_word);
+  } else {
+    EBBTIDE_TRY(compressor_.load(view, backing));
+  }
+  count_unmoved(account_.ledger().totals().spill_read_bytes, backing);
+  return {};
+}
+
+// The spill file has counted the bytes that it moved. The job's figures are in whole pages.
+void DiskTier::count_unmoved(Tally& traffic, const Backing& backing) {
+  const auto saved = static_cast<std::int64_t>(backend_.page_size() - backing.bytes);
+  traffic += saved;
+  account_.ledger().totals().compression_saved_bytes += saved;
 }
 
 Status DiskTier::save_part(const Backing& backing, std::size_t offset,

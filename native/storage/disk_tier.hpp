@@ -4,7 +4,7 @@
 #include <span>
 
 #include "platform/median.hpp"
-#include "storage/spill_file.hpp"
+#include "storage/compressor.hpp"
 #include "storage/tier.hpp"
 
 namespace ebbtide {
@@ -14,10 +14,12 @@ class DiskTier final : public Tier {
   DiskTier(Backend& backend, Account& account)
       : backend_(backend), account_(account), file_(account) {}
   Status open();
+  // See Codecs::load(). It needs no lock.
+  void load_codecs() { compressor_.load_codecs(backend_.page_size(), compression()); }
 
   bool reserve(Backing& backing) override;
   void release(const Backing& backing) override;
-  Status save(Frame frame, bool is_fork_shared, Backing& backing) override;
+  Status save(Frame frame, SaveOptions options, Backing& backing) override;
   Status load(Frame frame, const Backing& backing) override;
 
   // The same for one subpage, whose checksum the caller keeps.
@@ -34,9 +36,15 @@ class DiskTier final : public Tier {
   sys::Nanoseconds scan_time() const { return scan_time_.value(); }
 
  private:
+  Compression compression() const { return account_.ledger().settings().compression; }
+  Status save_encoded(const std::byte* view, Backing& backing);
+  Status load_encoded(std::byte* view, const Backing& backing);
+  void count_unmoved(Tally& traffic, const Backing& backing);
+
   Backend& backend_;
   Account& account_;
   SpillFile file_;
+  Compressor compressor_{file_};
   // For frames that the disk cannot reach. This lock is the innermost, and is held across I/O.
   Mutex bounce_lock_;
   MappedArray<std::byte> bounce_;

@@ -81,8 +81,10 @@ Status SpillFile::allocate_through(Slot slot) {
 template <class Call>
 long SpillFile::transfer(std::size_t size, Call call) {
   const sys::Nanoseconds start = sys::now();
+  const int under_way = speed_.begin_transfer();
   bool direct = direct_;
-  for (std::size_t done = 0; done < size;) {
+  long error = 0;
+  for (std::size_t done = 0; done < size && error == 0;) {
     const long moved = call(done);
     if (moved > 0) {
       done += moved;
@@ -91,11 +93,13 @@ long SpillFile::transfer(std::size_t size, Call call) {
       file_.set_flags(0);
       direct_ = direct = false;
     } else if (moved != -EINTR) {
-      return moved == 0 ? -EIO : moved;
+      error = moved == 0 ? -EIO : moved;
     }
   }
-  record_transfer(account_.ledger().totals(), sys::now() - start);
-  return 0;
+  const sys::Nanoseconds duration = sys::now() - start;
+  speed_.end_transfer(under_way, error == 0 ? size : 0, duration);
+  if (error == 0) record_transfer(account_.ledger().totals(), duration);
+  return error;
 }
 
 long SpillFile::leave_page_cache(std::int64_t at, std::size_t size, bool written) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ledger/account.hpp"
+#include "storage/disk_speed.hpp"
 
 namespace ebbtide {
 
@@ -15,6 +16,7 @@ class SpillFile {
   Status read(Slot slot, std::size_t offset, std::byte* to, std::size_t size);
 
   Descriptor& descriptor() { return file_; }
+  double nanoseconds_per_byte() const { return speed_.nanoseconds_per_byte(); }
 
  private:
   std::int64_t position(std::int64_t slot) const {
@@ -28,6 +30,7 @@ class SpillFile {
 
   Account& account_;
   Descriptor file_;
+  DiskSpeed speed_;
   std::atomic<bool> direct_{false};
   std::uint64_t device_ = 0;
   std::uint64_t inode_ = 0;

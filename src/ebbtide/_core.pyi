@@ -1,3 +1,4 @@
+import enum
 from enum import IntEnum
 
 # These are described in native/ledger/protocol.hpp.
@@ -41,6 +42,14 @@ class EventKind(IntEnum):
     SITE = ...
     END = ...
 
+def codec_versions() -> dict[str, str | None]:
+    """By the name of the library. None for one that does not load."""
+
+class Compression(enum.Enum):
+    NEVER = 0
+    IF_FASTER = 1
+    ALWAYS = 2
+
 class Capabilities:
     def __init__(self, fill_rate: int, timers_never_interrupt_calls: bool) -> None: ...
 
@@ -61,6 +70,7 @@ class JobSettings:
     tracing: bool
     evicts_at_each_allocation: bool
     spills_to_page_cache: bool
+    compression: Compression
     capabilities: Capabilities
     journals_path: bytes
     spill_path: bytes
@@ -100,6 +110,7 @@ class Ledger:
     stall_nanoseconds: int
     spill_read_bytes: int
     spill_written_bytes: int
+    compression_saved_bytes: int
     peak_counted_bytes: int
     peak_live_bytes: int
 

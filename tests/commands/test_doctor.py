@@ -24,6 +24,7 @@ TOPICS = [
     "spill directory",
     "spill space",
     "spill speed",
+    "compression",
     "round trip",
 ]
 
@@ -145,3 +146,10 @@ def test_a_broken_driver_is_a_warning_and_harms_nothing(monkeypatch, tmp_path):
 def test_a_working_driver_is_opened(monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(build_fake("ascend").parent))
     assert Finding.ok("drivers", "ascend:0 opens through libascendcl.so") in drivers.check_drivers()
+
+
+@pytest.mark.parametrize(("zstd", "verdict"), [("1.5.4", "ok"), (None, "warning")])
+def test_one_codec_is_enough(zstd, verdict):
+    finding = disk.check_compression({"liblz4.so.1": None, "libzstd.so.1": zstd})
+    assert finding.verdict == verdict
+    assert "liblz4.so.1 is missing" in finding.detail

@@ -2,7 +2,8 @@
 //
 // FAULT is "KIND N STICKY LARGEST": the Nth call of that kind goes wrong, and all later ones too if
 // STICKY is 1. Calls for more than LARGEST bytes do not count. The first fault prints "fault
-// fired". The kind "clock" has processor time run at N hundredths of its speed.
+// fired". The kind "clock" has processor time run at N hundredths of its speed. The kind
+// "slow" has transfers take turns, at N nanoseconds a byte.
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdatomic.h>
@@ -39,6 +40,13 @@ static long read_scaled_clock(long clock, struct timespec* time) {
   return result;
 }
 
+static void wait_for_disk(long bytes) {
+  static atomic_flag busy = ATOMIC_FLAG_INIT;
+  while (atomic_flag_test_and_set(&busy)) next(SYS_nanosleep, &(struct timespec){0, 100000}, NULL);
+  next(SYS_nanosleep, &(struct timespec){0, bytes * nth}, NULL);
+  atomic_flag_clear(&busy);
+}
+
 long syscall(long number, long a, long b, long c, long d, long e, long f) {
   if (number == SYS_clock_gettime && strcmp(kind, "clock") == 0) {
     return read_scaled_clock(a, (struct timespec*)b);
@@ -48,6 +56,7 @@ long syscall(long number, long a, long b, long c, long d, long e, long f) {
   const bool writes = number == SYS_pwrite64;
   if ((maps ? b : c) > largest) return next(number, a, b, c, d, e, f);
   if (number == SYS_madvise && c == MADV_WIPEONFORK && fires("wipe")) return errno = EINVAL, -1;
+  if ((reads || writes) && strcmp(kind, "slow") == 0) wait_for_disk(c);
   if (maps && fires("mapping")) return errno = ENOMEM, -1;
   if (reads && fires("read")) return errno = EIO, -1;
   if (writes && fires("write")) return errno = ENOSPC, -1;

@@ -42,7 +42,9 @@ def run_with_fault(kind: str, nth: int, sticky: bool, scene: str = "spill") -> O
     """In the scene that splits pages, only the calls for subpages can fail."""
     largest = MIB // 16 if scene == "scatter" else sys.maxsize
     settings = [f"LD_PRELOAD={library('fault_shim')}", f"FAULT={kind} {nth} {sticky:d} {largest}"]
-    return run_paged("env", *settings, program("spiller"), scene, torture=False)
+    # Which calls are made must not depend on the disk's speed.
+    flags = ["--no-compress"]
+    return run_paged("env", *settings, program("spiller"), scene, torture=False, flags=flags)
 
 
 def has_fired(outcome: Outcome) -> bool:

@@ -15,6 +15,7 @@ inline void require(Status status) {
   throw nanobind::python_error();
 }
 
+void bind_codecs(nanobind::module_& module);
 void bind_constants(nanobind::module_& module);
 void bind_ledger(nanobind::module_& module);
 void bind_journal(nanobind::module_& module);

@@ -26,6 +26,10 @@ void def_path(nb::class_<JobSettings>& settings, const char* name) {
 }
 
 void bind_settings(nb::module_& module) {
+  nb::enum_<Compression>(module, "Compression")
+      .value("NEVER", Compression::kNever)
+      .value("IF_FASTER", Compression::kIfFaster)
+      .value("ALWAYS", Compression::kAlways);
   nb::class_<Capabilities>(module, "Capabilities")
       .def(nb::init<std::int64_t, bool>(), "fill_rate"_a, "timers_never_interrupt_calls"_a);
   nb::class_<JobSettings> settings(module, "JobSettings");
@@ -39,6 +43,7 @@ void bind_settings(nb::module_& module) {
       .def_rw("tracing", &JobSettings::tracing)
       .def_rw("subpage_size", &JobSettings::subpage_size)
       .def_rw("max_subpages", &JobSettings::max_subpages)
+      .def_rw("compression", &JobSettings::compression)
       .def_rw("capabilities", &JobSettings::capabilities)
       .def_rw("max_unpinned_frames", &JobSettings::max_unpinned_frames)
       .def_rw("max_transfer_pin_bytes", &JobSettings::max_transfer_pin_bytes)
@@ -126,6 +131,7 @@ void bind_ledger(nb::module_& module) {
       .def_prop_ro("stall_nanoseconds", total<&JobTotals::stall_nanoseconds>)
       .def_prop_ro("spill_read_bytes", total<&JobTotals::spill_read_bytes>)
       .def_prop_ro("spill_written_bytes", total<&JobTotals::spill_written_bytes>)
+      .def_prop_ro("compression_saved_bytes", total<&JobTotals::compression_saved_bytes>)
       .def_prop_ro("peak_counted_bytes", total<&JobTotals::peak_counted_bytes>)
       .def_prop_ro("peak_live_bytes", total<&JobTotals::peak_live_bytes>);
 }

@@ -1,6 +1,7 @@
 #include "bindings/core/bindings.hpp"
 
 NB_MODULE(_core, module) {
+  ebbtide::bindings::bind_codecs(module);
   ebbtide::bindings::bind_constants(module);
   ebbtide::bindings::bind_ledger(module);
   ebbtide::bindings::bind_journal(module);

@@ -9,6 +9,7 @@
 #include "platform/process.hpp"
 #include "platform/signals.hpp"
 #include "platform/thread.hpp"
+#include "preload/budget/codec_loading.hpp"
 #include "preload/budget/growth_timer.hpp"
 #include "preload/engine/arena.hpp"
 #include "preload/engine/failures.hpp"
@@ -164,6 +165,7 @@ void BudgetMonitor::start_io_threads() {
     engine().residency.run_io_thread();
     return nullptr;
   };
+  start_loading_codecs();
   if (io_threads_ == Residency::kIoThreads) return;
   const SignalsBlocked restores_mask;  // our own hooks unblock SIGSEGV while a thread is started
   while (io_threads_ < Residency::kIoThreads && start_thread(body, nullptr)) ++io_threads_;

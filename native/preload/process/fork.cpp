@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "platform/signals.hpp"
+#include "preload/budget/codec_loading.hpp"
 #include "preload/budget/growth_timer.hpp"
 #include "preload/budget/monitor.hpp"
 #include "preload/engine/arena.hpp"
@@ -34,6 +35,7 @@ KernelMask unlock_all() {
     heap().lock().unlock();
     regions().lock().unlock();
     resume_growth_timers();
+    resume_codec_loading();
   }
   const KernelMask mask = mask_before_fork;
   join_lock().unlock();
@@ -50,6 +52,7 @@ void prepare_fork() {
   join_lock().lock();
   mask_before_fork = mask;
   if (!has_joined()) return;
+  suspend_codec_loading();
   suspend_growth_timers();
   regions().lock().lock();
   heap().lock().lock();

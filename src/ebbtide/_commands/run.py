@@ -75,6 +75,14 @@ def run(
             help="Record the job's memory in this file, for `ebbtide report`.",
         ),
     ] = None,
+    no_compress: Annotated[
+        bool,
+        typer.Option(
+            "--no-compress",
+            envvar="EBBTIDE_NO_COMPRESS",
+            help="Write every spilled page to the disk as it is.",
+        ),
+    ] = False,
     quiet: Annotated[
         bool,
         typer.Option("--quiet", "-q", envvar="EBBTIDE_QUIET", help="Print no summary or notices."),
@@ -98,6 +106,7 @@ def run(
             stats_path=choose_stats_path(stats, origin(context, "stats")),
             quiet=quiet,
             torture=torture,
+            compress=not no_compress,
             trace_path=_choose_trace_path(trace, origin(context, "trace")),
             numa_node=choose_numa_node(numa, origin(context, "numa")),
         )

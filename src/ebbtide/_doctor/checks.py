@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from ebbtide import _core
 from ebbtide._base.console import Console, UsageError
 from ebbtide._base.sizes import format_size
 from ebbtide._doctor import disk, machine
@@ -49,6 +50,7 @@ def run_checks(request: Request) -> Iterator[Finding]:
     yield disk.check_kind(directory)
     yield disk.check_space(directory, limit)
     yield disk.check_speed(directory)
+    yield disk.check_compression(_core.codec_versions())
     yield check_round_trip(directory, node)
 
 

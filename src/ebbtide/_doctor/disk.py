@@ -56,3 +56,14 @@ def judge_speed(speed: DiskSpeed) -> Finding:
         cause = f"each GiB that goes out and back costs {GIB / read + GIB / write:.0f} s"
         return Finding.warning("spill speed", f"{detail}; {cause}", _REMEDY)
     return Finding.ok("spill speed", detail)
+
+
+def check_compression(versions: dict[str, str | None]) -> Finding:
+    """`versions` is by the name of the library, with None for one that is missing."""
+    found = ", ".join(
+        f"{library} is {version or 'missing'}" for library, version in versions.items()
+    )
+    if any(versions.values()):
+        return Finding.ok("compression", found)
+    remedy = "on a slow disk, install the system's lz4 and zstd libraries"
+    return Finding.warning("compression", found, remedy)

@@ -107,6 +107,7 @@ def _open_job(settings: Settings, cgroup: CgroupLimit | None) -> Job:
             spill_dir=Path(settings.spill_dir),
             spill_limit=settings.spill_limit,
             torture=settings.torture,
+            compress=settings.compress,
             numa_node=settings.numa_node,
             tracing=settings.trace_path is not None,
             cgroup=cgroup,

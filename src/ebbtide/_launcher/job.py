@@ -41,6 +41,7 @@ class JobStats:
     peak_live_bytes: int
     spill_read_bytes: int
     spill_written_bytes: int
+    compression_saved_bytes: int
     peak_spill_bytes: int
     faults: int
     stall_seconds: float
@@ -58,6 +59,7 @@ class Job:
         spill_dir: Path,
         spill_limit: int | None,
         torture: bool = False,
+        compress: bool = True,
         numa_node: int | None = None,
         tracing: bool = False,
         cgroup: CgroupLimit | None = None,
@@ -84,6 +86,7 @@ class Job:
         settings.journals_path = os.fsencode(self.journals_path)
         settings.spill_path = os.fsencode(_path_for_children(self._spill.fileno()))
         settings.spill_directory = os.fsencode(spill_dir)
+        settings.compression = _choose_compression(compress=compress, torture=torture)
         if torture:
             _apply_torture_settings(settings)
         self._ledger = _core.Ledger(settings)
@@ -197,6 +200,7 @@ class Job:
             peak_live_bytes=ledger.peak_live_bytes,
             spill_read_bytes=ledger.spill_read_bytes,
             spill_written_bytes=ledger.spill_written_bytes,
+            compression_saved_bytes=ledger.compression_saved_bytes,
             peak_spill_bytes=ledger.slots_ever * self.page_size,
             faults=ledger.faults,
             stall_seconds=round(ledger.stall_nanoseconds / 1e9, 3),
@@ -209,6 +213,13 @@ class Job:
             self._disk_checked = time.monotonic()
             limit = self._slots * self.page_size
             self._ledger.set_spill_capacity(geometry.spill_capacity(self._spill.fileno(), limit))
+
+
+def _choose_compression(*, compress: bool, torture: bool) -> _core.Compression:
+    if not compress:
+        return _core.Compression.NEVER
+    is_forced = torture or os.environ.get("_EBBTIDE_COMPRESSION") == "always"
+    return _core.Compression.ALWAYS if is_forced else _core.Compression.IF_FASTER
 
 
 def _apply_torture_settings(settings: _core.JobSettings) -> None:

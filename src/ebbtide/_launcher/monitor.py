@@ -168,4 +168,6 @@ def _summary(stats: JobStats, spill_dir: Path, elapsed: float) -> list[str]:
         f"{format_size(stats.spill_read_bytes)}; threads stalled for {stats.stall_seconds:.1f} s "
         f"in a run of {elapsed:.1f} s"
     )
+    if saved := stats.compression_saved_bytes:
+        traffic += f"; compression saved {format_size(saved)} of the disk's traffic"
     return [memory, traffic]

@@ -16,6 +16,7 @@ class Settings:
     torture: bool
     numa_node: int | None = None
     trace_path: str | None = None
+    compress: bool = True
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -20,10 +20,11 @@ inline constexpr std::size_t kPagerPage = 128 * kKiB;
 
 struct Pager {
   explicit Pager(std::size_t frames, int io_threads = 0, std::uint32_t slots = 1024,
-                 std::size_t max_subpages = 200) {
+                 std::size_t max_subpages = 200, Compression compression = Compression::kNever) {
     JobSettings settings;
     settings.max_budget = static_cast<std::int64_t>(frames * kPagerPage);
     settings.page_size = kPagerPage;
+    settings.compression = compression;
     settings.rows = 3;
     settings.slots = slots;
     settings.shares = static_cast<std::uint32_t>(2 * frames);

@@ -1,0 +1,195 @@
+#include "storage/compressor.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "storage/shuffle.hpp"
+
+namespace ebbtide {
+namespace {
+
+constexpr std::size_t kDiskBlock = 4 * kKiB;
+// Output is written once there is this much, since a cloud volume limits calls as well as bytes.
+constexpr std::size_t kWriteSize = 512 * kKiB;
+constexpr std::size_t kSampleParts = 4, kSamplePart = 4 * kKiB;
+constexpr std::size_t kSampleSize = kSampleParts * kSamplePart;
+
+Codec codec_of(Encoding encoding) {
+  return encoding == Encoding::kLz4 || encoding == Encoding::kShuffledLz4 ? Codec::kLz4
+                                                                          : Codec::kZstd;
+}
+
+bool is_shuffled(Encoding encoding) {
+  return encoding == Encoding::kShuffledLz4 || encoding == Encoding::kShuffledZstd;
+}
+
+// The time to compress some data, write it, read it back and expand it.
+double round_trip_time(std::size_t stored_bytes, double disk_nanoseconds_per_byte,
+                       sys::Nanoseconds compression_time) {
+  constexpr double kWithDecompression = 1.4;  // both codecs expand much faster than they compress
+  return 2 * static_cast<double>(stored_bytes) * disk_nanoseconds_per_byte +
+         kWithDecompression * static_cast<double>(compression_time);
+}
+
+}  // namespace
+
+void Compressor::load_codecs(std::size_t page_size, Compression mode) {
+  page_size_ = page_size;
+  chunk_size_ = std::min(page_size, kLargestChunk);
+  if (mode == Compression::kNever || page_size < kSampleSize || chunk_count() > kMaxChunks) return;
+  codecs_.load();
+  for (Workspace& workspace : compressors_) {
+    const std::size_t output = kWriteSize + chunk_size_ + kDiskBlock + sizeof(ChunkSizes);
+    if (!codecs_.open_for_compression(workspace.codec) || !workspace.chunk.grow(chunk_size_) ||
+        !workspace.output.grow(output)) {
+      return;
+    }
+  }
+  for (Workspace& workspace : decompressors_) {
+    if (!codecs_.open_for_decompression(workspace.codec) || !workspace.chunk.grow(chunk_size_)) {
+      return;
+    }
+  }
+  mode_ = mode;
+}
+
+Status Compressor::save(const std::byte* page, Backing& backing) {
+  if (mode_ == Compression::kNever) return {};
+  const std::size_t page_number = pages_seen_++;
+  bool has_candidate = false;
+  for (std::size_t method = 0; method < kEncodings.size(); ++method) {
+    has_candidate = has_candidate || is_worth_a_trial(method, page_number);
+  }
+  if (!has_candidate) return {};
+  Workspace& workspace = lock_one(compressors_, page_number);
+  const Locked locked(workspace.lock, std::adopt_lock);
+  const std::optional<Encoding> encoding = choose(page, page_number, workspace);
+  return encoding ? write(*encoding, page, backing, workspace) : Status{};
+}
+
+Status Compressor::load(std::byte* page, const Backing& backing) {
+  EBBTIDE_TRY(file_.read(backing.place, 0, page, backing.bytes));
+  Workspace& workspace = lock_one(decompressors_, backing.place);
+  const Locked locked(workspace.lock, std::adopt_lock);
+  return expand(page, backing, workspace) ? Status{} : Status{Failure::kChecksum};
+}
+
+Compressor::Workspace& Compressor::lock_one(Workspaces& workspaces, std::size_t hint) {
+  for (Workspace& workspace : workspaces) {
+    if (workspace.lock.try_lock()) return workspace;
+  }
+  Workspace& workspace = workspaces[hint % workspaces.size()];
+  workspace.lock.lock();
+  return workspace;
+}
+
+// A method is skipped if it is usually slower than the disk even at a ratio of four. Now and then
+// each is tried anyway, to keep its time current.
+bool Compressor::is_worth_a_trial(std::size_t method, std::size_t page_number) const {
+  if (codecs_.version(codec_of(kEncodings[method])) == nullptr) return false;
+  if (mode_ == Compression::kAlways) return page_number % kEncodings.size() == method;
+  const double disk = file_.nanoseconds_per_byte();
+  return page_number % 16 == 0 ||
+         round_trip_time(kSampleSize / 4, disk, sample_times_[method].value()) <
+             round_trip_time(kSampleSize, disk, 0);
+}
+
+// Times each method on a sample of the page, and picks the one with the quickest round trip.
+std::optional<Encoding> Compressor::choose(const std::byte* page, std::size_t page_number,
+                                           Workspace& workspace) {
+  std::byte* const sample = workspace.output.data();
+  for (std::size_t part = 0; part < kSampleParts; ++part) {
+    const std::size_t middle = (2 * part + 1) * page_size_ / (2 * kSampleParts);
+    std::memcpy(sample + part * kSamplePart, page + round_down(middle, kSamplePart), kSamplePart);
+  }
+  const double disk = file_.nanoseconds_per_byte();
+  // A small gain is not worth the processor time, which the program may need.
+  double best_time = 0.8 * round_trip_time(kSampleSize, disk, 0);
+  std::optional<Encoding> best;
+  for (std::size_t method = 0; method < kEncodings.size(); ++method) {
+    if (!is_worth_a_trial(method, page_number)) continue;
+    const sys::Nanoseconds start = sys::thread_time();
+    const std::size_t size =
+        encode(kEncodings[method], {sample, kSampleSize}, sample + kSampleSize, workspace);
+    const sys::Nanoseconds spent = sys::thread_time() - start;
+    sample_times_[method].add(spent);
+    const double time = round_trip_time(size, disk, spent);
+    if (time >= best_time && mode_ != Compression::kAlways) continue;
+    best_time = time;
+    best = kEncodings[method];
+  }
+  return best;
+}
+
+// Returns the stored size, which equals the chunk's own only if the chunk is stored as it is.
+std::size_t Compressor::encode(Encoding encoding, std::span<const std::byte> from, std::byte* to,
+                               Workspace& workspace) const {
+  std::span<const std::byte> input = from;
+  if (is_shuffled(encoding)) {
+    shuffle(from.data(), workspace.chunk.data(), from.size());
+    input = {workspace.chunk.data(), from.size()};
+  }
+  const std::size_t size =
+      codecs_.compress(codec_of(encoding), workspace.codec, input, {to, from.size() - 1});
+  if (size != 0) return size;
+  std::memcpy(to, from.data(), from.size());
+  return from.size();
+}
+
+Status Compressor::write(Encoding encoding, const std::byte* page, Backing& backing,
+                         Workspace& workspace) {
+  std::byte* const output = workspace.output.data();
+  ChunkSizes sizes;
+  std::size_t written = 0, pending = 0;
+  for (std::size_t chunk = 0; chunk < chunk_count(); ++chunk) {
+    if (pending >= kWriteSize) {
+      const std::size_t whole = round_down(pending, kDiskBlock);
+      EBBTIDE_TRY(file_.write(backing.place, written, output, whole));
+      written += whole;
+      pending -= whole;
+      std::memcpy(output, output + whole, pending);
+    }
+    sizes[chunk] =
+        encode(encoding, {page + chunk * chunk_size_, chunk_size_}, output + pending, workspace);
+    pending += sizes[chunk];
+  }
+  const std::size_t table = chunk_count() * sizeof sizes[0];
+  const std::size_t last = round_up(pending + table, kDiskBlock);
+  if (written + last >= page_size_) return {};  // the sample was misleading
+  std::memcpy(output + last - table, sizes.data(), table);
+  EBBTIDE_TRY(file_.write(backing.place, written, output, last));
+  backing.encoding = encoding;
+  backing.bytes = written + last;
+  return {};
+}
+
+// No stored chunk is longer than its place in the page. So expanding one overwrites only itself and
+// later chunks, which are done.
+bool Compressor::expand(std::byte* page, const Backing& backing, Workspace& workspace) const {
+  ChunkSizes sizes;
+  const std::size_t table = chunk_count() * sizeof sizes[0];
+  std::memcpy(sizes.data(), page + backing.bytes - table, table);
+  std::size_t end = 0;
+  for (const std::uint32_t size : std::span(sizes).first(chunk_count())) {
+    if (size > chunk_size_) return false;
+    end += size;
+  }
+  for (std::size_t chunk = chunk_count(); chunk-- > 0;) {
+    end -= sizes[chunk];
+    std::byte* const place = page + chunk * chunk_size_;
+    if (sizes[chunk] == chunk_size_) {
+      std::memmove(place, page + end, chunk_size_);
+    } else if (!codecs_.decompress(codec_of(backing.encoding), workspace.codec,
+                                   {page + end, sizes[chunk]},
+                                   {workspace.chunk.data(), chunk_size_})) {
+      return false;
+    } else if (is_shuffled(backing.encoding)) {
+      unshuffle(workspace.chunk.data(), place, chunk_size_);
+    } else {
+      std::memcpy(place, workspace.chunk.data(), chunk_size_);
+    }
+  }
+  return true;
+}
+
+}  // namespace ebbtide
