@@ -30,7 +30,7 @@ Promises add_up(const Ledger& ledger) {
 std::int64_t promised_bytes(const Ledger& ledger) { return add_up(ledger).granted; }
 
 std::int64_t Admission::memory_bytes() const {
-  return std::max(frame_budget(ledger_) - transit_bytes_, transit_bytes_ / 2);
+  return std::max(promisable_bytes(ledger_) - transit_bytes_, transit_bytes_ / 2);
 }
 
 Admission::Verdict Admission::ask_job(std::int64_t bytes) {

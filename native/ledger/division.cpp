@@ -36,6 +36,10 @@ bool can_shrink(const Ledger& ledger, const Row& row, sys::Nanoseconds now) {
 }
 
 std::int64_t frame_budget(const Ledger& ledger) {
+  return promisable_bytes(ledger) - ledger.totals().code_room_bytes;
+}
+
+std::int64_t promisable_bytes(const Ledger& ledger) {
   const JobTotals& totals = ledger.totals();
   std::int64_t available = totals.budget - totals.headroom - totals.unseen_bytes -
                            (totals.shared_memory_added - totals.shared_memory_surveyed);

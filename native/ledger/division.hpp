@@ -13,6 +13,8 @@ inline constexpr std::int64_t kNoLevel = INT64_MAX;
 
 // In bytes. It is negative if unpageable memory alone exceeds the budget.
 std::int64_t frame_budget(const Ledger& ledger);
+// The same with the room that is left to the page cache, which blocks and wires may take back.
+std::int64_t promisable_bytes(const Ledger& ledger);
 // The cap on each process's frames, in bytes, or kNoLevel. Its pins and its floor may exceed it.
 std::int64_t fair_level(const Ledger& ledger, sys::Nanoseconds now);
 // Whether the job is short of memory or disk, and this process may have some to give up.

@@ -76,6 +76,7 @@ struct JobTotals {
   // Written by the launcher: what the job holds beyond its rows, and what the disk can take.
   Tally unseen_bytes;
   Tally spill_capacity;
+  Tally code_room_bytes;  // left to the page cache, for as long as no block needs it
   // The shared memory that processes have seen themselves fill, in all. Until a survey has covered
   // it, it comes off the budget.
   Tally shared_memory_added;

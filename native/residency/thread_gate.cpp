@@ -12,16 +12,14 @@ void ThreadGate::enter(RecentFaults& thread, const Page& page) {
     return;
   }
   Turn* turn = turn_of(thread);
-  if (page.state() == State::kAbsent) {
-    if (turn != nullptr && first_ != nullptr &&
-        now - turn->since > response_time(ledger_.totals())) {
-      *std::exchange(turn, nullptr) = {};
-      first_->is_next.notify_one();
-    }
-    if (turn == nullptr) {
-      turn = &wait_for_turn();
-      *turn = {.thread = &thread, .since = sys::now(), .last_fault = 0, .is_faulting = true};
-    }
+  // Any fault can end a turn, since any fault keeps it from going idle.
+  if (turn != nullptr && first_ != nullptr && now - turn->since > response_time(ledger_.totals())) {
+    *std::exchange(turn, nullptr) = {};
+    first_->is_next.notify_one();
+  }
+  if (turn == nullptr && page.state() == State::kAbsent) {
+    turn = &wait_for_turn();
+    *turn = {.thread = &thread, .since = sys::now(), .last_fault = 0, .is_faulting = true};
   }
   if (turn != nullptr) turn->is_faulting = true;
 }

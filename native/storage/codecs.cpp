@@ -1,6 +1,9 @@
 #include "storage/codecs.hpp"
 
 #include <dlfcn.h>
+#include <gnu/libc-version.h>
+
+#include <cstring>
 
 namespace ebbtide {
 namespace {
@@ -20,6 +23,8 @@ bool find(void* library, const char* name, Function*& function) {
 // The libraries go into a namespace of their own. Otherwise a program that brings other versions
 // with the same names would be given ours.
 void Codecs::load() {
+  // An older glibc would load a second libpthread there, which takes over the first one's signals.
+  if (strverscmp(gnu_get_libc_version(), "2.34") < 0) return;
   Lmid_t space = LM_ID_NEWLM;
   for (const std::size_t codec : {kLz4, kZstd}) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)

@@ -105,6 +105,8 @@ void bind_ledger(nb::module_& module) {
            })
       .def("begin_survey", &Ledger::begin_survey)
       .def("end_survey", &Ledger::end_survey, "unseen_bytes"_a)
+      .def("set_code_room",
+           [](Ledger& self, std::int64_t bytes) { self.totals().code_room_bytes = bytes; })
       .def("set_spill_capacity",
            [](Ledger& self, std::int64_t bytes) { self.totals().spill_capacity = bytes; })
       .def_prop_ro("counted_bytes", &Ledger::counted_bytes)

@@ -39,9 +39,10 @@ void suspend_codec_loading() {
   if (change(Loading::kNotStarted, Loading::kSuspended)) return;
   const sys::Nanoseconds deadline = sys::now() + patience(engine().ledger.totals());
   while (loading == Loading::kUnderWay && sys::now() < deadline) sys::sleep(sys::kMillisecond);
-  change(Loading::kUnderWay, Loading::kOver);
 }
 
 void resume_codec_loading() { change(Loading::kSuspended, Loading::kNotStarted); }
+
+void forget_codec_loading() { change(Loading::kUnderWay, Loading::kOver); }
 
 }  // namespace ebbtide::preload

@@ -12,5 +12,7 @@ void start_loading_codecs();
 // waits for a load that is under way, and keeps another from starting until the second.
 void suspend_codec_loading();
 void resume_codec_loading();
+// In the child, where a loading thread is gone.
+void forget_codec_loading();
 
 }  // namespace ebbtide::preload

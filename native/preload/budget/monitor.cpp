@@ -125,7 +125,10 @@ void BudgetMonitor::run() {
       residency_.reap();
       publish_paging_block();
     }
-    if (residency_.needs_io_threads()) start_io_threads();
+    if (residency_.needs_io_threads()) {
+      start_io_threads();
+      start_loading_codecs();  // after them, since no thread can start during a load
+    }
     exchange_mapping_counts();
     rebalance(Wait::kNo);
     raise_to(ledger_.totals().peak_live_bytes, ledger_.live_bytes());
@@ -165,7 +168,6 @@ void BudgetMonitor::start_io_threads() {
     engine().residency.run_io_thread();
     return nullptr;
   };
-  start_loading_codecs();
   if (io_threads_ == Residency::kIoThreads) return;
   const SignalsBlocked restores_mask;  // our own hooks unblock SIGSEGV while a thread is started
   while (io_threads_ < Residency::kIoThreads && start_thread(body, nullptr)) ++io_threads_;

@@ -14,7 +14,7 @@ bool try_wire(Range range, const char* call, Text& reason) {
   if (range.empty()) return true;
   const EngineCall residency;
   const std::size_t page = engine().page_size();
-  const std::int64_t budget = frame_budget(engine().ledger);
+  const std::int64_t budget = promisable_bytes(engine().ledger);
   std::int64_t fixed = 0;
   for (const Row& row : engine().ledger.rows()) fixed += row.fixed_bytes;
   std::size_t needed = 0;

@@ -83,6 +83,7 @@ void finish_fork_in_child() {
     engine().residency.after_fork_in_child();
     heap().after_fork_in_child();
     budget_monitor().reset_in_child();
+    forget_codec_loading();
     ++engine().ledger.totals().processes;
   }
   const KernelMask mask = unlock_all();

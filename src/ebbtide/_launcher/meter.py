@@ -86,14 +86,13 @@ class JobMeter:
         counted = self._ledger.counted_bytes
         # The tree's figure for kernel memory is an estimate, and may predate some forks.
         charged = self._cgroup.unreclaimable_bytes(max_kernel_bytes=4 * self._kernel_bytes)
-        unseen = charged - self._slack - (counted + self._ledger.counted_bytes) // 2
-        return unseen + self._room_for_code()
+        return charged - self._slack - (counted + self._ledger.counted_bytes) // 2
 
     def _room_for_code(self) -> int:
         """Takes at most half of the frames, and none that blocks need because the disk is full."""
         if self._cgroup is None or self._code_room is None:
             return 0
-        frames = self._usable_bytes - self.unpageable_bytes
+        frames = self._usable_bytes - self.unpageable_bytes + self._slack
         max_bytes = min(frames // 2, self._ledger.spill_capacity - self._ledger.live_bytes)
         return self._code_room.update(self._cgroup.cache_misses(), time.monotonic(), max_bytes)
 
@@ -106,6 +105,7 @@ class JobMeter:
         window = _SMOOTHING_SECONDS if len(self.tree.pids()) > _FEW_PROCESSES else 0
         self._unseen = [(then, size) for then, size in self._unseen if now - then < window]
         self._unseen.append((now, max(unseen, 0)))
+        self._ledger.set_code_room(max(self._room_for_code() - self._slack, 0))
         self._ledger.end_survey(max(size for _, size in self._unseen))
 
     def _record(self, total: int, resident: int) -> None:

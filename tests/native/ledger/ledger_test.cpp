@@ -143,6 +143,14 @@ TEST_CASE("a living row is never cleared, and a full ledger refuses another") {
   CHECK(job.ledger.totals().slots.claimed == 2);
 }
 
+TEST_CASE("room that is left to the page cache takes frames, and refuses no block") {
+  Job job;
+  job.ledger.totals().code_room_bytes = kIds / 2 * kPage;
+  CHECK(job.account.job_frames_left() == kIds / 2);
+  Admission admission(job.ledger, job.account.row(), 0);
+  CHECK(admission.ask(2 * kIds * kPage) == Admission::Verdict::kGranted);
+}
+
 TEST_CASE("of two rows that ask at once for more than half, exactly one is granted") {
   Job job;
   REQUIRE(job.account.take_child_row().ok());
