@@ -30,7 +30,9 @@ class JobMeter:
         # is far quicker to read than the process tree.
         self.cgroup_suffices = cgroup is not None and self._slack <= headroom // 8
         self._usable_bytes = budget - headroom
-        self._code_room = cgroup and CodeRoom(cgroup.cache_misses(), time.monotonic())
+        self._code_room = (
+            None if cgroup is None else CodeRoom(cgroup.cache_misses(), time.monotonic())
+        )
         self.tree = ProcessTree()
         self._shared = SharedMemoryTally(self._metered_shared_bytes())
         self._unseen: list[tuple[float, int]] = []
