@@ -126,7 +126,7 @@ std::size_t Compressor::encode(Encoding encoding, std::span<const std::byte> fro
                                Workspace& workspace) const {
   std::span<const std::byte> input = from;
   if (is_shuffled(encoding)) {
-    shuffle(from.data(), workspace.chunk.data(), from.size());
+    shuffle_bytes(from.data(), workspace.chunk.data(), from.size());
     input = {workspace.chunk.data(), from.size()};
   }
   const std::size_t size =
@@ -184,7 +184,7 @@ bool Compressor::expand(std::byte* page, const Backing& backing, Workspace& work
                                    {workspace.chunk.data(), chunk_size_})) {
       return false;
     } else if (is_shuffled(backing.encoding)) {
-      unshuffle(workspace.chunk.data(), place, chunk_size_);
+      unshuffle_bytes(workspace.chunk.data(), place, chunk_size_);
     } else {
       std::memcpy(place, workspace.chunk.data(), chunk_size_);
     }

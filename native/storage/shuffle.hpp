@@ -39,7 +39,7 @@ inline std::uint64_t word_at(const std::byte* at) {
 }  // namespace shuffle_detail
 
 // For both, `size` is a multiple of 128, and the two buffers do not overlap.
-inline void shuffle(const std::byte* from, std::byte* to, std::size_t size) {
+inline void shuffle_bytes(const std::byte* from, std::byte* to, std::size_t size) {
   using namespace shuffle_detail;
   for (std::size_t at = 0; at < size; at += sizeof(Blocks)) {
     Blocks rows;
@@ -55,7 +55,7 @@ inline void shuffle(const std::byte* from, std::byte* to, std::size_t size) {
   }
 }
 
-inline void unshuffle(const std::byte* from, std::byte* to, std::size_t size) {
+inline void unshuffle_bytes(const std::byte* from, std::byte* to, std::size_t size) {
   using namespace shuffle_detail;
   for (std::size_t at = 0; at < size; at += sizeof(Blocks)) {
     Blocks rows;

@@ -87,11 +87,11 @@ TEST_CASE("a shuffle groups the words' bytes, and can be undone") {
   std::array<std::byte, 512> plain{}, shuffled{}, restored{};
   std::mt19937 random(1);
   for (std::byte& each : plain) each = static_cast<std::byte>(random());
-  shuffle(plain.data(), shuffled.data(), plain.size());
+  shuffle_bytes(plain.data(), shuffled.data(), plain.size());
   for (std::size_t at = 0; at < plain.size(); ++at) {
     REQUIRE(shuffled[at % 8 * 64 + at / 8] == plain[at]);
   }
-  unshuffle(shuffled.data(), restored.data(), plain.size());
+  unshuffle_bytes(shuffled.data(), restored.data(), plain.size());
   CHECK(restored == plain);
 }
 
