@@ -46,7 +46,7 @@ bool main_thread_has_ended() {
 // The directory has a link for each thread, and two more.
 std::optional<std::int64_t> thread_count() {
   struct stat found{};
-  if (call(SYS_newfstatat, AT_FDCWD, "/proc/self/task", &found, 0) < 0) return std::nullopt;
+  if (Descriptor::stat("/proc/self/task", found) < 0) return std::nullopt;
   return static_cast<std::int64_t>(found.st_nlink) - 2;
 }
 
@@ -57,7 +57,7 @@ long open_memory_usage(Descriptor& file) { return file.open("/proc/self/statm", 
 
 std::optional<MemoryUsage> read_memory_usage(Descriptor& file) {
   std::array<char, 96> text{};
-  if (file.call(SYS_pread64, text.data(), text.size() - 1, 0) <= 0) return std::nullopt;
+  if (file.read_at(text.data(), text.size() - 1, 0) <= 0) return std::nullopt;
   std::int64_t size = 0, resident = 0, mapped = 0;
   const char* next = text.data();
   for (std::int64_t* field : {&size, &resident, &mapped}) {

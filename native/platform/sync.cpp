@@ -6,6 +6,8 @@
 #include <csignal>
 #include <ctime>
 
+#include "platform/signals.hpp"
+
 namespace ebbtide {
 namespace {
 
@@ -58,8 +60,9 @@ void Condition::notify(int threads) {
 }
 
 SignalsBlocked::SignalsBlocked() {
-  // glibc's setuid() waits until every thread has handled signal 33, which touches nothing of ours.
-  constexpr std::uint64_t kAllButSetuid = ~(std::uint64_t{1} << (33 - 1));
+  // glibc's setuid() waits until every thread has handled that signal, which touches nothing of
+  // ours.
+  constexpr KernelMask kAllButSetuid = ~mask_of(kSetuidSignal);
   sys::call(SYS_rt_sigprocmask, SIG_BLOCK, &kAllButSetuid, &saved_, sizeof saved_);
 }
 

@@ -25,7 +25,6 @@ void start_loading_codecs() {
     loading = Loading::kOver;
     return nullptr;
   };
-  const SignalsBlocked restores_mask;  // our own hooks unblock SIGSEGV while a thread is started
   if (const std::optional<pthread_t> thread = start_thread(body, nullptr)) {
     pthread_detach(*thread);
   } else {

@@ -168,8 +168,6 @@ void BudgetMonitor::start_io_threads() {
     engine().residency.run_io_thread();
     return nullptr;
   };
-  if (io_threads_ == Residency::kIoThreads) return;
-  const SignalsBlocked restores_mask;  // our own hooks unblock SIGSEGV while a thread is started
   while (io_threads_ < Residency::kIoThreads && start_thread(body, nullptr)) ++io_threads_;
 }
 
