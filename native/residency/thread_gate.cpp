@@ -52,7 +52,7 @@ void ThreadGate::record_fault(RecentFaults& thread, const Page& page) {
 
 // A thread needs room for a few streams, and for what is read ahead of them.
 std::span<ThreadGate::Turn> ThreadGate::turns() {
-  constexpr std::size_t kFramesPerThread = 12;
+  constexpr std::size_t kFramesPerThread = 24;
   return std::span(turns_).first(
       std::clamp<std::size_t>(frames_.evictable() / kFramesPerThread, 1, turns_.size()));
 }
@@ -92,10 +92,10 @@ ThreadGate::Turn& ThreadGate::wait_for_turn() {
   return *turn;
 }
 
-// Long enough for each thread with a turn to work through its pages on one processor.
+// Long enough for each thread with a turn to work through its pages on one busy processor.
 sys::Nanoseconds ThreadGate::idle_limit() {
   const auto threads = static_cast<sys::Nanoseconds>(turns().size());
-  return std::clamp(8 * threads * disk_.scan_time(), sys::kMillisecond, kLongestRound);
+  return std::clamp(32 * threads * disk_.scan_time(), sys::kMillisecond, kLongestRound);
 }
 
 }  // namespace ebbtide
