@@ -17,8 +17,14 @@ constexpr KernelMask mask_of(int signal) { return KernelMask{1} << (signal - 1);
 // glibc's own signals. Its setuid() waits until every thread has handled the second.
 inline constexpr int kCancelSignal = 32, kSetuidSignal = 33;
 inline constexpr KernelMask kUnblockable = mask_of(SIGKILL) | mask_of(SIGSTOP);
+// The signals that the engine needs for itself. The kernel kills a thread that causes one while
+// blocking it, so they are blocked only where nothing can cause them.
+inline constexpr KernelMask kReservedSignals = mask_of(SIGSEGV) | mask_of(SIGBUS);
+constexpr bool is_reserved(int signal) {
+  return signal >= 1 && signal <= 64 && (kReservedSignals & mask_of(signal)) != 0;
+}
 inline constexpr KernelMask kAllButFaults =
-    ~(kUnblockable | mask_of(SIGSEGV) | mask_of(kSetuidSignal));
+    ~(kUnblockable | kReservedSignals | mask_of(kSetuidSignal));
 
 // The start of libc's larger set. The mask in a signal's context has only this part.
 KernelMask kernel_part(const sigset_t& mask);

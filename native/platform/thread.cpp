@@ -7,7 +7,7 @@
 namespace ebbtide {
 
 std::optional<pthread_t> start_thread(void* (*body)(void*), void* argument) {
-  // The preload's hook of pthread_sigmask() unblocks SIGSEGV, so the real mask is put back last.
+  // The preload's hook of pthread_sigmask() unblocks faults, so the real mask is put back last.
   const KernelMask real_mask = sys::block_signals(0);
   sigset_t all, saved;
   sigfillset(&all);

@@ -4,16 +4,16 @@
 //
 //   1. libc's list of streams   Only fork's handlers take it.
 //   2. the join lock            Held to join the job, and across a fork (process/join.hpp).
-//   3. the regions lock         Held with every signal but SIGSEGV blocked (memory/regions.hpp).
+//   3. the regions lock         Held with every signal but faults blocked (memory/regions.hpp).
 //   4. the sites lock           Only while tracing, and never held with 5 (python/lines.hpp).
 //   5. the pool lock            Held with the program's handlers deferred (memory/heap.hpp).
 //   6. the residency lock       Held with every signal blocked. Its inner locks follow.
 //
 // glibc's fork() then takes its allocator's locks, while the forking thread holds all but 4.
 //
-// The SIGSEGV handler, which serves faults and growth timers, takes only the residency lock. So it
-// may interrupt a holder of any other, and every other way to that lock must block SIGSEGV
-// (EngineCall). Beware that libc's mask functions are hooked, and unblock it again.
+// The handler of SIGSEGV and SIGBUS serves faults and growth timers, and takes only the residency
+// lock. So it may interrupt a holder of any other, and every other way to that lock must block both
+// (EngineCall). Beware that libc's mask functions are hooked, and unblock them again.
 // The program's own handlers never run while their thread holds one of 2 to 6, or a lock of the
 // next allocator (signals/deferral.hpp).
 #pragma once
@@ -46,7 +46,7 @@ struct Engine {
 inline constinit Global<Engine> global_engine;
 inline Engine& engine() { return global_engine.get(); }
 
-// Blocks signals for a scope, as any call that takes the residency lock needs outside the SIGSEGV
+// Blocks signals for a scope, as any call that takes the residency lock needs outside the fault
 // handler. It stops a child that was made without the fork handlers.
 class EngineCall {
  public:

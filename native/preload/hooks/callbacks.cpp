@@ -21,7 +21,7 @@ std::array<std::atomic<Callback>, kMaxCallbacks> callbacks;
 
 template <std::size_t kIndex>
 void enter_callback(sigval value) {
-  sys::unblock_signals(mask_of(SIGSEGV));
+  sys::unblock_signals(kReservedSignals);
   register_thread();
   callbacks[kIndex].load()(value);
 }

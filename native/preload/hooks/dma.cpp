@@ -129,7 +129,7 @@ HOOK(int, pthread_attr_setstack, (pthread_attr_t * attributes, void* start, size
 HOOK(void, makecontext, (ucontext_t * context, void (*body)(), int count, ...)) {
   wire_or_stop(context->uc_stack.ss_sp, context->uc_stack.ss_size, "a coroutine's stack");
   wire_or_stop(context, sizeof *context, "a coroutine's context");
-  sigdelset(&context->uc_sigmask, SIGSEGV);
+  set_kernel_part(context->uc_sigmask, kernel_part(context->uc_sigmask) & ~kReservedSignals);
   std::array<long, 16> words{};
   va_list arguments;
   va_start(arguments, count);

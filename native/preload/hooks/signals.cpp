@@ -54,7 +54,7 @@ sighandler_t set_handler(int signal, sighandler_t handler, unsigned long flags) 
   return change_action(set_by_libc, signal, &action, &old) == 0 ? old.handler : SIG_ERR;
 }
 
-int without_segv(int mask) { return mask & ~static_cast<int>(mask_of(SIGSEGV)); }
+int without_reserved(int mask) { return mask & ~static_cast<int>(kReservedSignals); }
 
 }  // namespace
 
@@ -116,7 +116,8 @@ HOOK(sighandler_t, sigset, (int signal, sighandler_t handler)) {
   if (!has_taken_over_signals()) return NEXT(sigset)(signal, handler);
   KernelAction old{};
   if (change_action(set_by_libc, signal, nullptr, &old) != 0) return SIG_ERR;
-  if (signal == SIGSEGV) return handler == SIG_HOLD ? old.handler : set_handler(signal, handler, 0);
+  if (is_reserved(signal))
+    return handler == SIG_HOLD ? old.handler : set_handler(signal, handler, 0);
   const sighandler_t result = NEXT(sigset)(signal, handler);
   wrap_installed_handler(signal);
   return is_wrapper(result) ? old.handler : result;
@@ -130,12 +131,12 @@ HOOK(int, sigprocmask, (int how, const sigset_t* mask, sigset_t* old)) {
 HOOK(int, pthread_sigmask, (int how, const sigset_t* mask, sigset_t* old)) {
   return change_mask(NEXT(pthread_sigmask), how, mask, old);
 }
-HOOK(int, sigblock, (int mask)) { return NEXT(sigblock)(without_segv(mask)); }
-HOOK(int, sigsetmask, (int mask)) { return NEXT(sigsetmask)(without_segv(mask)); }
-HOOK(int, sighold, (int signal)) { return signal == SIGSEGV ? 0 : NEXT(sighold)(signal); }
+HOOK(int, sigblock, (int mask)) { return NEXT(sigblock)(without_reserved(mask)); }
+HOOK(int, sigsetmask, (int mask)) { return NEXT(sigsetmask)(without_reserved(mask)); }
+HOOK(int, sighold, (int signal)) { return is_reserved(signal) ? 0 : NEXT(sighold)(signal); }
 HOOK(int, sigsuspend, (const sigset_t* mask)) { return NEXT(sigsuspend)(WaitMask(mask).get()); }
 HOOK(int, pthread_attr_setsigmask_np, (pthread_attr_t * attributes, const sigset_t* mask)) {
-  return NEXT(pthread_attr_setsigmask_np)(attributes, MaskWithoutSegv(mask).get());
+  return NEXT(pthread_attr_setsigmask_np)(attributes, MaskWithoutReserved(mask).get());
 }
 
 HOOK(int, sigaltstack, (const stack_t* stack, stack_t* old)) {

@@ -202,7 +202,7 @@ HOOK(long, syscall, (long number, long a, long b, long c, long d, long e, long f
   if (number == SYS_futex) return call_futex(words, call);
   if (const std::optional<long> result = through_hook_once(number, words)) return *result;
   if (!is_allowed(number, words)) return -1;
-  std::optional<MaskWithoutSegv> mask;
+  std::optional<MaskWithoutReserved> mask;
   std::optional<WaitMask> wait_mask;
   if (number == SYS_rt_sigprocmask) {
     words[1] = sys::word(mask.emplace(from_word<const sigset_t*>(words[1])).get());

@@ -23,6 +23,7 @@ SignalStack* reserve_for(Result (*body)(void*), void* argument) {
   if (stack == nullptr) return nullptr;
   stack->body = reinterpret_cast<void*>(body);
   stack->argument = argument;
+  stack->seemingly_blocked = seemingly_blocked();
   return stack;
 }
 
@@ -35,7 +36,7 @@ template <class Result>
 Result start_libc_thread(void* reserved) {
   auto* stack = static_cast<SignalStack*>(reserved);
   stack->install();
-  unblock_inherited_segv();
+  unblock_inherited_signals(stack->seemingly_blocked);
   register_thread();
   return run_body<Result>(*stack);
 }

@@ -103,12 +103,12 @@ void* as_libc_result(long result) {
 
 }  // namespace
 
-// Signals are blocked because a handler may change mappings too. SIGSEGV is not, since a move reads
+// Signals are blocked because a handler may change mappings too. Faults are not, since a move reads
 // paged memory.
 class Regions::Lock {
  public:
   explicit Lock(Regions& regions) : locked_(regions.lock_) {
-    sys::unblock_signals(mask_of(SIGSEGV));
+    sys::unblock_signals(kReservedSignals);
   }
 
  private:

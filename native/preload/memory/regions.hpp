@@ -8,7 +8,7 @@
 // Its addresses are a *reservation* from the heap. The program may unmap any part of it and map
 // something else there, so malloc gets none of it back until a while after all is unmapped.
 //
-// Ranges are whole base pages. Each call takes the regions lock with every signal but SIGSEGV
+// Ranges are whole base pages. Each call takes the regions lock with every signal but faults
 // blocked, and may then take the pool lock and the residency lock.
 #pragma once
 

@@ -14,6 +14,11 @@ namespace {
 
 thread_local constinit FaultingThread faulting_thread{};
 
+// The hardware has failed, or a mapped file has shrunk or cannot be read.
+bool is_programs_bus_error(const siginfo_t& info) {
+  return info.si_code != BUS_ADRERR || engine().residency.shows_file(address_of(info.si_addr));
+}
+
 // False if the signal is not the engine's. The kernel gives a handler fresh floating-point state
 // and puts back the thread's, so only errno is left to keep.
 bool serve(const siginfo_t& info, const ucontext_t& context) {
@@ -21,6 +26,7 @@ bool serve(const siginfo_t& info, const ucontext_t& context) {
   if (serve_growth_timer(info)) return true;
   if (info.si_code <= 0 || !is_managed(info.si_addr)) return false;
   require_registered();
+  if (info.si_signo == SIGBUS && is_programs_bus_error(info)) return false;
   std::optional<Access> access;
   if (const std::optional<bool> wrote = was_write(context)) {
     access = *wrote ? Access::kWrite : Access::kRead;
@@ -35,7 +41,7 @@ bool serve(const siginfo_t& info, const ucontext_t& context) {
 void on_fault(int, siginfo_t* info, void* raw_context) {
   auto* context = static_cast<ucontext_t*>(raw_context);
   ensure_signal_stack(*context);
-  if (!serve(*info, *context)) pass_on_segv(info, context, IS_CALLED_BY_KERNEL(raw_context));
+  if (!serve(*info, *context)) pass_on(info, context, IS_CALLED_BY_KERNEL(raw_context));
 }
 
 }  // namespace ebbtide::preload

@@ -1,5 +1,5 @@
-// The SIGSEGV handler. It serves faults on paged memory and the growth timers, and passes any other
-// SIGSEGV on to the program.
+// The handler of the reserved signals. It serves faults on paged memory and the growth timers, and
+// passes everything else on to the program.
 #pragma once
 
 #include <csignal>

@@ -13,6 +13,7 @@
 #include "preload/memory/regions.hpp"
 #include "preload/process/join.hpp"
 #include "preload/signals/deferral.hpp"
+#include "preload/signals/masks.hpp"
 #include "preload/signals/stacks.hpp"
 #include "preload/support/job.hpp"
 
@@ -56,7 +57,7 @@ void prepare_fork() {
   suspend_growth_timers();
   regions().lock().lock();
   heap().lock().lock();
-  sys::block_signals(mask_of(SIGSEGV));
+  sys::block_signals(kReservedSignals);
   require_registered();
   heap().before_fork();
   // A Python child soon copies part of its parent's objects, just by counting references.
@@ -75,6 +76,7 @@ void finish_fork_in_parent() {
 void finish_fork_in_child() {
   record_process_id();
   restart_deferral_in_child();
+  forget_held_signals();
   SignalStack::release_others();
   if (has_joined()) {
     ++engine().fork_generation;

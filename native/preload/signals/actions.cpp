@@ -31,7 +31,7 @@ class ProgramAction {
   std::atomic<std::size_t> current_{0};
 };
 
-// For SIGSEGV this is the program's action. For any other signal it is the last one that named a
+// For a reserved signal this is the program's action. For any other it is the last one that named a
 // function. The kernel knows whether that still applies, and a signal that is already on its way
 // always finds a function here.
 constinit std::array<ProgramAction, kLastSignal + 1> program_actions;
@@ -44,7 +44,7 @@ sighandler_t as_plain(SignalHandler handler) {
 }
 
 Delivery delivery_of(int signal, const KernelAction& action, const ucontext_t& context) {
-  KernelMask mask = (mask_at_arrival(context) | action.mask) & ~mask_of(SIGSEGV);
+  KernelMask mask = (mask_at_arrival(context) | action.mask) & ~kReservedSignals;
   if ((action.flags & SA_NODEFER) == 0) mask |= mask_of(signal);
   return {signal, action.handler, (action.flags & SA_ONSTACK) != 0, mask};
 }
@@ -56,7 +56,7 @@ void call_in_place(int signal, siginfo_t* info, void* context) {
   reinterpret_cast<SignalHandler>(reinterpret_cast<void*>(handler))(signal, info, context);
 }
 
-// The wrapper of all the program's handlers. It runs with every signal but SIGSEGV blocked.
+// The wrapper of all the program's handlers. It runs with all but the reserved signals blocked.
 void on_signal(int signal, siginfo_t* info, void* raw_context) {
   if (!IS_CALLED_BY_KERNEL(raw_context)) return call_in_place(signal, info, raw_context);
   auto* context = static_cast<ucontext_t*>(raw_context);
@@ -78,7 +78,7 @@ KernelAction wrap(int signal, KernelAction action) {
   // The child of a vfork shares our memory, and sets handlers that are not its parent's.
   if (!is_function(action.handler) || is_wrapper(action.handler) || signal == kCancelSignal ||
       signal == kSetuidSignal || is_vfork_child()) {
-    action.mask &= ~mask_of(SIGSEGV);
+    action.mask &= ~kReservedSignals;
     return action;
   }
   if (is_from_go(signal, action)) leave_handlers_on_our_stacks();
@@ -99,18 +99,21 @@ KernelAction unwrap(KernelAction found, const KernelAction& kept) {
 
 }  // namespace
 
-void take_over_signals(ActionSetter set_by_libc, SignalHandler on_segv) {
-  KernelAction earlier{};
-  const KernelAction ours{as_plain(on_segv), SA_SIGINFO | SA_ONSTACK | SA_RESTART, nullptr,
-                          kAllButFaults | mask_of(SIGSEGV)};
-  set_by_libc(SIGSEGV, &ours, &earlier);
-  program_actions[SIGSEGV].set(earlier);
+void take_over_signals(ActionSetter set_by_libc, SignalHandler on_reserved) {
+  const KernelAction ours{as_plain(on_reserved), SA_SIGINFO | SA_ONSTACK | SA_RESTART, nullptr,
+                          kAllButFaults | kReservedSignals};
+  for (int signal = 1; signal <= kLastSignal; ++signal) {
+    if (!is_reserved(signal)) continue;
+    KernelAction earlier{};
+    set_by_libc(signal, &ours, &earlier);
+    program_actions[signal].set(earlier);
+  }
   has_taken_over = true;
   // Other libraries' constructors have run before ours.
   for (int signal = 1; signal <= kLastSignal; ++signal) {
-    if (signal != SIGSEGV) wrap_installed_handler(signal);
+    if (!is_reserved(signal)) wrap_installed_handler(signal);
   }
-  unblock_inherited_segv();
+  unblock_inherited_signals();
 }
 
 bool has_taken_over_signals() { return has_taken_over; }
@@ -122,7 +125,7 @@ int change_action(ActionSetter set, int signal, const KernelAction* action, Kern
   KernelAction previous{};
   const KernelAction kept = program_actions[signal].get();
   const bool wraps = has_taken_over;
-  if (wraps && signal == SIGSEGV) {
+  if (wraps && is_reserved(signal)) {
     if (action != nullptr && !is_vfork_child()) program_actions[signal].set(wanted);
     previous = kept;
   } else {
@@ -146,20 +149,21 @@ void ensure_signal_stack(ucontext_t& context) {
   if (const SignalStack* stack = SignalStack::ensure()) context.uc_stack = stack->for_kernel();
 }
 
-void pass_on_segv(siginfo_t* info, ucontext_t* context, bool is_called_by_kernel) {
+void pass_on(siginfo_t* info, ucontext_t* context, bool is_called_by_kernel) {
   if (const std::optional<Delivery> deferred = take_deferred(*info, *context)) {
     return deliver(*deferred, info, context);
   }
-  const KernelAction action = program_actions[SIGSEGV].get();
+  const int signal = info->si_signo;
+  const KernelAction action = program_actions[signal].get();
   const bool was_sent = info->si_code <= 0;
-  if (action.handler == SIG_IGN && was_sent) return;
+  if (was_sent && (action.handler == SIG_IGN || hold_if_blocked(*info))) return;
   if (!is_function(action.handler) ||
-      (!was_sent && HandlerMask::is_handling_crash(context->uc_sigmask))) {
+      (!was_sent && HandlerMask::is_handling_crash(signal, context->uc_sigmask))) {
     return crash(info, context);
   }
-  if (!is_called_by_kernel) return call_in_place(SIGSEGV, info, context);
-  if ((action.flags & SA_RESETHAND) != 0) program_actions[SIGSEGV].set({});
-  deliver(delivery_of(SIGSEGV, action, *context), info, context);
+  if (!is_called_by_kernel) return call_in_place(signal, info, context);
+  if ((action.flags & SA_RESETHAND) != 0) program_actions[signal].set({});
+  deliver(delivery_of(signal, action, *context), info, context);
 }
 
 }  // namespace ebbtide::preload

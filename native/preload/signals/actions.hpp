@@ -1,6 +1,6 @@
 // The program's signal actions. The kernel knows only our handlers, and the program's are kept
 // here, so that each can be deferred (deferral.hpp) and run on the right stack (delivery.hpp).
-// SIGSEGV belongs to the engine: the program's own handler gets only the real crashes.
+// The reserved signals belong to the engine: the program's own handlers get only the real crashes.
 //
 // All of this is signal-safe and takes no lock.
 #pragma once
@@ -18,8 +18,8 @@ inline constexpr int kLastSignal = 64;
 using ActionSetter = int (*)(int signal, const KernelAction* action, KernelAction* old);
 using SignalHandler = void (*)(int signal, siginfo_t* info, void* context);
 
-// Call this once, at startup. `on_segv` runs with every signal blocked, cancellation included.
-void take_over_signals(ActionSetter set_by_libc, SignalHandler on_segv);
+// Call this once, at startup. `on_reserved` runs with every signal blocked, cancellation included.
+void take_over_signals(ActionSetter set_by_libc, SignalHandler on_reserved);
 bool has_taken_over_signals();
 
 // Does what sigaction() does, as far as the program can tell. `action` and `old` may be null.
@@ -29,11 +29,11 @@ void wrap_installed_handler(int signal);
 // Whether this is the handler that the kernel has in place of the program's.
 bool is_wrapper(sighandler_t handler);
 
-// The rest is for `on_segv`.
+// The rest is for `on_reserved`.
 
 // Gives a signal stack to a thread that we have not seen, or that has removed ours by a raw call.
 void ensure_signal_stack(ucontext_t& context);
-// Does what the kernel would have done with a SIGSEGV that is not the engine's.
-void pass_on_segv(siginfo_t* info, ucontext_t* context, bool is_called_by_kernel);
+// Does what the kernel would have done with a reserved signal that is not the engine's.
+void pass_on(siginfo_t* info, ucontext_t* context, bool is_called_by_kernel);
 
 }  // namespace ebbtide::preload

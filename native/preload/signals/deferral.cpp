@@ -73,14 +73,15 @@ bool defer(const Delivery& delivery, const siginfo_t& info, ucontext_t& context)
   deferred.state = State::kWaiting;
   deferral.has_pending_work = true;
   set_kernel_part(context.uc_sigmask,
-                  (deferred.interrupted_mask | kDeferrable) & ~mask_of(SIGSEGV));
+                  (deferred.interrupted_mask | kDeferrable) & ~kReservedSignals);
   return true;
 }
 
 std::optional<Delivery> take_deferred(siginfo_t& info, ucontext_t& context) {
   // If its queue of signals is full, the kernel drops the details and reports SI_USER.
   const bool is_raised = info.si_code == SI_TKILL || (info.si_code == SI_USER && info.si_pid == 0);
-  if (!is_raised || deferred.state != State::kRaised || !is_own_thread()) return std::nullopt;
+  if (info.si_signo != SIGSEGV || !is_raised) return std::nullopt;
+  if (deferred.state != State::kRaised || !is_own_thread()) return std::nullopt;
   deferred.state = State::kNone;
   info = deferred.info;
   set_kernel_part(context.uc_sigmask, deferred.interrupted_mask);

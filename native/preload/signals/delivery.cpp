@@ -38,7 +38,7 @@ void run_handler(int signal, siginfo_t* info, ucontext_t* context, sighandler_t 
     reinterpret_cast<void (*)(int, siginfo_t*, void*)>(reinterpret_cast<void*>(handler))(
         signal, info, context);
   }
-  set_kernel_part(context->uc_sigmask, kernel_part(context->uc_sigmask) & ~mask_of(SIGSEGV));
+  set_kernel_part(context->uc_sigmask, kernel_part(context->uc_sigmask) & ~kReservedSignals);
   if (stack != nullptr) restore_signal_stack(*context, *stack);
 }
 
@@ -83,10 +83,10 @@ void deliver(const Delivery& delivery, siginfo_t* info, ucontext_t* context) {
 
 void crash(siginfo_t* info, ucontext_t* context) {
   sys::set_signal_mask(~KernelMask{0});
-  sys::set_signal_action(SIGSEGV, {SIG_DFL, 0, nullptr, 0});
-  set_kernel_part(context->uc_sigmask, ~mask_of(SIGSEGV));
+  sys::set_signal_action(info->si_signo, {SIG_DFL, 0, nullptr, 0});
+  set_kernel_part(context->uc_sigmask, ~mask_of(info->si_signo));
   // Returning would repeat the fault, but not if another thread has since allocated that page.
-  sys::raise_signal(SIGSEGV, *info);
+  sys::raise_signal(info->si_signo, *info);
 }
 
 void leave_handlers_on_our_stacks() { handlers_stay_on_our_stacks = true; }

@@ -18,7 +18,7 @@ struct Delivery {
 // Both are for a handler of ours that the kernel has started with the program's signals blocked.
 // deliver() may return from the signal directly, instead of to its caller.
 void deliver(const Delivery& delivery, siginfo_t* info, ucontext_t* context);
-// Makes the process die of SIGSEGV when our handler returns.
+// Makes the process die of this signal when our handler returns.
 void crash(siginfo_t* info, ucontext_t* context);
 
 // Go's runtime asks the kernel directly for a thread's signal stack, finds ours, and requires that

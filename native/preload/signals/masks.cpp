@@ -1,6 +1,7 @@
 #include "preload/signals/masks.hpp"
 
-#include <cstring>
+#include <array>
+#include <bit>
 #include <utility>
 
 #include "preload/signals/frames.hpp"
@@ -9,37 +10,51 @@
 namespace ebbtide::preload {
 namespace {
 
-constexpr int kSegvSubstitute = SIGSTKFLT;  // see HandlerMask
+constexpr int kCrashSubstitute = SIGSTKFLT;  // see HandlerMask
 
-thread_local constinit bool segv_seems_blocked = false;  // only for what the program reads back
-thread_local constinit bool handles_crash = false;       // stale after a jump out of the handler
+// Both are stale after a jump that restores a mask, so neither alone may turn a crash into a death.
+thread_local constinit KernelMask seems_blocked = 0;
+thread_local constinit KernelMask handles_crashes = 0;
 thread_local constinit std::optional<KernelMask> wait_mask;
+
+// One for each reserved signal. Its number is 0 if none is held.
+thread_local constinit std::array<siginfo_t, std::popcount(kReservedSignals)> held{};
+
+void raise_held_signals() {
+  for (siginfo_t& entry : held) {
+    if (entry.si_signo == 0 || (seems_blocked & mask_of(entry.si_signo)) != 0) continue;
+    const siginfo_t info = std::exchange(entry, {});
+    sys::raise_signal(info.si_signo, info);
+  }
+}
 
 }  // namespace
 
 int change_mask(MaskSetter next, int how, const sigset_t* mask, sigset_t* old) {
-  const bool seemed_blocked = segv_seems_blocked;
-  const bool given = mask != nullptr;
-  const bool has_segv = given && sigismember(mask, SIGSEGV) == 1;
+  const KernelMask seemed_blocked = seems_blocked;
+  const KernelMask named = mask != nullptr ? kernel_part(*mask) & kReservedSignals : 0;
   sigset_t previous{};
-  const int result = next(how, MaskWithoutSegv(mask).get(), &previous);
+  const int result = next(how, MaskWithoutReserved(mask).get(), &previous);
   if (result != 0) return result;
-  if (given && (how == SIG_SETMASK || has_segv))
-    segv_seems_blocked = has_segv && how != SIG_UNBLOCK;
-  if (has_segv && how == SIG_UNBLOCK) handles_crash = false;
-  if (seemed_blocked && has_job()) sigaddset(&previous, SIGSEGV);
+  if (how == SIG_UNBLOCK) {
+    seems_blocked &= ~named;
+    handles_crashes &= ~named;
+  } else if (mask != nullptr) {
+    seems_blocked = how == SIG_BLOCK ? seemed_blocked | named : named;
+  }
+  if (has_job()) set_kernel_part(previous, kernel_part(previous) | seemed_blocked);
   if (old != nullptr) *old = previous;
+  raise_held_signals();
   return 0;
 }
 
 // This copies only the part that the kernel reads, since a caller of syscall() may have no more.
-MaskWithoutSegv::MaskWithoutSegv(const sigset_t* mask) : given_(mask != nullptr) {
+MaskWithoutReserved::MaskWithoutReserved(const sigset_t* mask) : given_(mask != nullptr) {
   if (!given_) return;
-  std::memcpy(&copy_, mask, sizeof(KernelMask));
-  sigdelset(&copy_, SIGSEGV);
+  set_kernel_part(copy_, kernel_part(*mask) & ~kReservedSignals);
 }
 
-WaitMask::WaitMask(const sigset_t* mask) : MaskWithoutSegv(mask) {
+WaitMask::WaitMask(const sigset_t* mask) : MaskWithoutReserved(mask) {
   if (mask != nullptr) wait_mask = kernel_part(*mask);
 }
 
@@ -51,29 +66,44 @@ KernelMask mask_at_arrival(const ucontext_t& context) {
                                             : shown;
 }
 
-void unblock_inherited_segv() {
-  segv_seems_blocked = (sys::unblock_signals(mask_of(SIGSEGV)) & mask_of(SIGSEGV)) != 0;
+KernelMask seemingly_blocked() { return seems_blocked; }
+
+void unblock_inherited_signals(KernelMask creators) {
+  // A signal may be pending already, and comes as soon as it is unblocked.
+  seems_blocked = (sys::block_signals(0) | creators) & kReservedSignals;
+  sys::unblock_signals(kReservedSignals);
 }
 
+bool hold_if_blocked(const siginfo_t& info) {
+  const KernelMask signal = mask_of(info.si_signo);
+  if ((seems_blocked & signal) == 0) return false;
+  held[std::popcount(kReservedSignals & (signal - 1))] = info;
+  return true;
+}
+
+void forget_held_signals() { held = {}; }
+
 HandlerMask::HandlerMask(int signal, KernelMask mask)
-    : handled_crash_(handles_crash),
-      segv_seemed_blocked_(segv_seems_blocked),
+    : handled_crashes_(handles_crashes),
+      seemed_blocked_(seems_blocked),
       wait_mask_(std::exchange(wait_mask, std::nullopt)) {
-  if (signal == SIGSEGV) {
-    handles_crash = (mask & mask_of(SIGSEGV)) != 0;
-    if (handles_crash) mask |= mask_of(kSegvSubstitute);
+  if (is_reserved(signal)) {
+    if ((mask & mask_of(kCrashSubstitute)) == 0) handles_crashes = 0;
+    handles_crashes = (handles_crashes & ~mask_of(signal)) | (mask & mask_of(signal));
+    if (handles_crashes != 0) mask |= mask_of(kCrashSubstitute);
   }
-  sys::set_signal_mask(mask & ~mask_of(SIGSEGV));
+  sys::set_signal_mask(mask & ~kReservedSignals);
 }
 
 HandlerMask::~HandlerMask() {
-  handles_crash = handled_crash_;
-  segv_seems_blocked = segv_seemed_blocked_;
+  handles_crashes = handled_crashes_;
+  seems_blocked = seemed_blocked_;
   wait_mask = wait_mask_;
 }
 
-bool HandlerMask::is_handling_crash(const sigset_t& interrupted) {
-  return handles_crash && (kernel_part(interrupted) & mask_of(kSegvSubstitute)) != 0;
+bool HandlerMask::is_handling_crash(int signal, const sigset_t& interrupted) {
+  return (handles_crashes & mask_of(signal)) != 0 &&
+         (kernel_part(interrupted) & mask_of(kCrashSubstitute)) != 0;
 }
 
 }  // namespace ebbtide::preload

@@ -1,4 +1,4 @@
-// A fault with SIGSEGV blocked kills the process, so that signal is taken out of every mask.
+// A fault whose signal is blocked kills the process, so the reserved signals leave every mask.
 // All of this is signal-safe.
 #pragma once
 
@@ -12,14 +12,14 @@
 
 namespace ebbtide::preload {
 
-// Does what sigprocmask() does, by way of `next`. The program reads SIGSEGV back as it set it.
+// Does what sigprocmask() does, by way of `next`. The program reads back what it set.
 using MaskSetter = int (*)(int how, const sigset_t* mask, sigset_t* old);
 int change_mask(MaskSetter next, int how, const sigset_t* mask, sigset_t* old);
 
-// A copy of a mask that the program passes in, which may be null, without SIGSEGV.
-class MaskWithoutSegv {
+// A copy of a mask that the program passes in, which may be null, without the reserved signals.
+class MaskWithoutReserved {
  public:
-  explicit MaskWithoutSegv(const sigset_t* mask);
+  explicit MaskWithoutReserved(const sigset_t* mask);
   const sigset_t* get() const { return given_ ? &copy_ : nullptr; }
 
  private:
@@ -29,7 +29,7 @@ class MaskWithoutSegv {
 
 // The same, for a call such as sigsuspend() that sets the mask while it waits. A handler that ends
 // the wait starts from this mask, though its context shows the earlier one.
-class WaitMask : public MaskWithoutSegv {
+class WaitMask : public MaskWithoutReserved {
  public:
   explicit WaitMask(const sigset_t* mask);
   WaitMask(const WaitMask&) = delete;
@@ -40,12 +40,19 @@ class WaitMask : public MaskWithoutSegv {
 // The thread's mask when a signal came. Call it once for each signal.
 KernelMask mask_at_arrival(const ucontext_t& context);
 
-// For a new program or thread, which may start with SIGSEGV blocked.
-void unblock_inherited_segv();
+// The reserved signals that the program believes this thread to block.
+KernelMask seemingly_blocked();
+// For a new program or thread, which may start with them blocked, or with its creator's belief.
+void unblock_inherited_signals(KernelMask creators = 0);
+// Keeps a reserved signal that was sent to a thread which seems to block it, until it no longer
+// does.
+bool hold_if_blocked(const siginfo_t& info);
+// For the child of a fork, which inherits no pending signal.
+void forget_held_signals();
 
 // Sets the mask for one of the program's handlers.
 //
-// While its SIGSEGV handler runs, the kernel would block the signal, and so end a handler that
+// While its handler of a crash runs, the kernel would block the signal, and so end a handler that
 // crashes in turn. An unused signal is blocked in its place, which a jump out of the handler undoes
 // just as it would have undone the real one.
 class HandlerMask {
@@ -55,12 +62,12 @@ class HandlerMask {
   HandlerMask& operator=(const HandlerMask&) = delete;
   ~HandlerMask();
 
-  // Whether the code that had this mask was in the program's SIGSEGV handler.
-  static bool is_handling_crash(const sigset_t& interrupted);
+  // Whether the code that had this mask was in the program's handler of that signal.
+  static bool is_handling_crash(int signal, const sigset_t& interrupted);
 
  private:
-  bool handled_crash_;
-  bool segv_seemed_blocked_;
+  KernelMask handled_crashes_;
+  KernelMask seemed_blocked_;
   std::optional<KernelMask> wait_mask_;
 };
 

@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "base/units.hpp"
+#include "platform/signals.hpp"
 #include "preload/signals/program_stack.hpp"
 
 namespace ebbtide::preload {
@@ -45,6 +46,7 @@ class SignalStack {
   // What the thread was asked to run, from its creation to its start.
   void* body;
   void* argument;
+  KernelMask seemingly_blocked;
 
  private:
   static constexpr int kFree = 0, kReserved = -1;
