@@ -9,40 +9,11 @@
 // A call that fails leaves the frame where and as it was.
 #pragma once
 
-#include <cstdint>
-#include <span>
-
-#include "base/status.hpp"
-#include "base/units.hpp"
+#include "backend/subpage_backend.hpp"
 
 namespace ebbtide {
 
 using Frame = std::uint32_t;
-enum class Access : std::uint8_t { kRead, kWrite, kNone };
-
-// Memory that can be mapped in *subpages*, smaller than a page. Any thread may call, without a
-// lock.
-class SubpageBackend {
- public:
-  class Source {
-   public:
-    virtual Status read_into(std::span<std::byte> bytes) const = 0;
-
-   protected:
-    ~Source() = default;
-  };
-
-  // Fills a new subpage out of the program's reach, and then maps it in one step.
-  virtual Status install(Range subpage, const Source& source, Access access) = 0;
-  // With kNone, the range may cover several subpages and the holes between them.
-  virtual Status protect(Range subpage, Access access) = 0;
-  virtual Status remove(Range subpage) = 0;
-  // The kernel's own memory for each subpage.
-  virtual std::size_t overhead_bytes() const = 0;
-
- protected:
-  ~SubpageBackend() = default;
-};
 
 class Backend {
  public:
@@ -86,8 +57,11 @@ class Backend {
   virtual void hold_spare_mappings() {}
   virtual void release_spare_mappings() {}
 
-  // Null if pages cannot be split.
-  virtual SubpageBackend* subpages() { return nullptr; }
+  // Called once, when a page is first to be split. Null if pages cannot be.
+  virtual SubpageBackend* start_subpages() { return nullptr; }
+  // Readies an absent page for its subpages. If this fails, the page is as it was.
+  virtual Status open_for_subpages(Address, SubpageBackend&) { return {Failure::kMapping}; }
+  virtual void after_fork_in_child() {}
 };
 
 }  // namespace ebbtide

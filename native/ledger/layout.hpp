@@ -44,8 +44,9 @@ struct JobSettings {
   std::uint32_t shares = 0;
   std::int32_t numa_node = -1;  // negative for no binding
   bool tracing = false;
-  std::uint32_t subpage_size = 4 * kKiB;
-  std::uint32_t max_subpages = 0;
+  // For subpages that take mappings: their size, and how many a process may have in memory.
+  std::uint32_t mapped_subpage_size = 4 * kKiB;
+  std::uint32_t max_mapped_subpages = 0;
   Compression compression = Compression::kNever;
   Capabilities capabilities;
 
@@ -54,6 +55,8 @@ struct JobSettings {
   std::size_t max_transfer_pin_bytes = SIZE_MAX;
   sys::Nanoseconds shortest_round = kLongestRound / 25;
   bool evicts_at_each_allocation = false;
+  bool splits_regardless = false;
+  SubpageMethod best_subpage_method = SubpageMethod::kUserfaultfd;
   bool spills_to_page_cache = false;  // quicker for tiny pages, but charged to the job
 
   std::array<char, 64> journals_path{};  // opens the file that holds a journal for each row

@@ -21,8 +21,6 @@ inline constexpr std::size_t kSmallestManaged = 64 * kKiB;
 inline constexpr std::size_t kSmallestMedium = 2 * kKiB;
 // The page size, unless the budget is too large for that many mappings.
 inline constexpr std::size_t kHugePage = 2 * kMiB;
-// The most subpages that one process can have in memory.
-inline constexpr std::size_t kMaxSubpages = 1 << 15;
 
 // This environment variable tells a process how to join its job, as "INODE:SMALLEST_MANAGED:PATH".
 inline constexpr const char* kJobVariable = "EBBTIDE_JOB";

@@ -53,7 +53,7 @@ enum class State : std::uint8_t {
   kAttached,  // Its frame is mapped at its address.
   kHidden,    // Its frame is mapped there with no access, so that the next touch is seen.
   kParked,    // Its frame is mapped elsewhere. A touch faults, but needs no transfer.
-  kSplit,     // It has no frame. Its contents are in a slot, and some subpages are in memory.
+  kSplit,     // It has no frame. It has a slot, and each of its subpages has a home.
   kForeign,   // The kernel looks after it until it is freed.
 };
 
@@ -84,8 +84,10 @@ struct PageHistory {
   std::uint32_t fetched_at;
   std::uint32_t last_search_that_kept_it;  // the last search for victims that found it in the plan
   bool is_hot;
-  // Consecutive touches by threads that fault too often to be using much of each page.
-  std::uint8_t sparse_touches;
+  std::uint8_t reads;         // of its present contents, with the suspect ones counted twice
+  std::uint8_t wrong_splits;  // how often it was split, and then read through
+  bool should_split;
+  bool is_read_through;  // its last touch belongs to a run that has gone through a split page
   std::uint8_t tick;     // the allocation clock when it was last opened
   std::uint8_t returns;  // how often it was opened again within that tick
   std::int8_t streak;    // how many neighbours were touched just before it; negative for downwards
@@ -101,7 +103,7 @@ class Page {
   bool has_frame() const { return state_ == State::kAttached || is_out_of_reach(); }
   bool is_out_of_reach() const { return state_ == State::kHidden || state_ == State::kParked; }
   Frame frame() const { return frame_; }
-  // One thread is working on it with the lock released, and all others must wait.
+  // A thread is working on it with the lock released, and others must wait. See also can_share().
   bool is_busy() const { return is_busy_; }
   // Its frame differs from its backing.
   bool is_dirty() const { return is_dirty_; }
@@ -127,6 +129,7 @@ class Page {
   State state_;
   Queue queue_;
   bool is_busy_;
+  mutable bool is_awaited_;  // a thread waits for it to stop being busy
   bool is_dirty_;
   bool is_fork_shared_;
   bool missed_free_;  // it was freed while busy or pinned, and must be looked at again
@@ -134,6 +137,7 @@ class Page {
   std::atomic<bool> is_wired_;
   PageIndex older_, newer_;  // its neighbours in its queue
   std::uint32_t pins_;
+  std::uint32_t sharers_;
   std::uint32_t version_;
   // The generation when it was hidden or parked. If that has changed, the frame holds freed data.
   std::uint32_t frame_generation_;

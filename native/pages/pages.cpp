@@ -230,8 +230,24 @@ bool Pages::unwire(Page& page) {
   return true;
 }
 
+void Pages::begin_busy(Page& page) {
+  assert(!page.is_busy_);
+  dequeue(page);
+  page.is_busy_ = true;
+  ++busy_count_;
+}
+
+void Pages::end_busy(Page& page) {
+  page.is_busy_ = page.is_awaited_ = false;
+  --busy_count_;
+  report_missed_free(page);
+}
+
 void Pages::wait_until_not_busy(const Page& page) {
-  while (page.is_busy_) wait_for_change();
+  while (page.is_busy_) {
+    page.is_awaited_ = true;
+    wait_for_change();
+  }
 }
 
 void Pages::wait_until_none_busy() {
@@ -262,7 +278,10 @@ void Pages::wait_for_fork() {
 }
 
 void Pages::wait_until_usable(const Page& page) {
-  while (page.is_busy_ || is_forking_) wait_for_change();
+  while (page.is_busy_ || is_forking_) {
+    wait_until_not_busy(page);
+    wait_for_fork();
+  }
 }
 
 }  // namespace ebbtide

@@ -98,9 +98,22 @@ class Pages : private PageTable {
   std::size_t pinned_count() const { return pinned_count_; }
   bool has_wires() const { return wired_count_.load(std::memory_order_relaxed) != 0; }
 
+  // Threads that work on different subpages of a split page can keep it busy together. The caller
+  // announces the end.
+  static bool can_share(const Page& page) {
+    return !page.is_busy_ || (page.sharers_ != 0 && !page.is_awaited_);
+  }
+  void begin_sharing(Page& page) {
+    if (page.sharers_++ == 0) begin_busy(page);
+  }
+  void end_sharing(Page& page) {
+    if (--page.sharers_ == 0) end_busy(page);
+  }
+
   // Waiting.
   std::size_t busy_count() const { return busy_count_; }
   void wait_for_change() { changed_.wait(lock_); }
+  void announce_change() { changed_.notify_all(); }
   void wait_until_not_busy(const Page& page);
   void wait_until_none_busy();
 
@@ -114,6 +127,8 @@ class Pages : private PageTable {
   void wait_until_usable(const Page& page);  // neither busy nor in a fork
 
  private:
+  void begin_busy(Page& page);
+  void end_busy(Page& page);
   void set_state(Page& page, State state, bool is_writable = false);
   void set_out_of_reach(Page& page, State state);
   void report_missed_free(Page& page);
@@ -124,7 +139,7 @@ class Pages : private PageTable {
   Occupancy occupancy_;
   PagePromises promises_;
   Mutex lock_;
-  Condition changed_;  // a page is no longer busy, or a fork has ended
+  Condition changed_;  // a page is no longer busy, or a fork or a transfer has ended
   std::size_t busy_count_ = 0;
   std::size_t pinned_count_ = 0;
   std::atomic<std::size_t> wired_count_{0};
@@ -135,19 +150,12 @@ class Pages : private PageTable {
 // Claims a page for a scope in which the lock may be released. The page leaves its queue.
 class Pages::Busy {
  public:
-  Busy(Pages& pages, Page& page) : pages_(pages), page_(page) {
-    assert(!page.is_busy_);
-    pages.dequeue(page);
-    page.is_busy_ = true;
-    ++pages.busy_count_;
-  }
+  Busy(Pages& pages, Page& page) : pages_(pages), page_(page) { pages.begin_busy(page); }
   Busy(const Busy&) = delete;
   Busy& operator=(const Busy&) = delete;
   ~Busy() {
-    page_.is_busy_ = false;
-    --pages_.busy_count_;
-    pages_.report_missed_free(page_);
-    pages_.changed_.notify_all();
+    pages_.end_busy(page_);
+    pages_.announce_change();
   }
 
  private:

@@ -6,6 +6,9 @@
 
 namespace ebbtide {
 
+// The ways to map subpages, best first.
+enum class SubpageMethod : std::uint8_t { kUserfaultfd, kGuards, kMappings };
+
 struct Capabilities {
   // Bytes of new memory that all processors together can touch in a microsecond.
   std::int64_t fill_rate = 1;

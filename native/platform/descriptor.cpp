@@ -38,11 +38,15 @@ Descriptor::Use::Use(Descriptor& descriptor) : owner(descriptor) {
 
 long Descriptor::open(const char* path, int flags) {
   close();
-  const long low = sys::call(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC | O_NOCTTY);
-  if (low < 0) return low;
-  const long high = duplicate_high(static_cast<int>(low));
-  if (high >= 0) sys::call(SYS_close, low);
-  number_ = static_cast<int>(high >= 0 ? high : low);
+  return adopt(sys::call(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC | O_NOCTTY));
+}
+
+long Descriptor::adopt(long opened) {
+  if (opened < 0) return opened;
+  close();
+  const long high = duplicate_high(static_cast<int>(opened));
+  if (high >= 0) sys::call(SYS_close, opened);
+  number_ = static_cast<int>(high >= 0 ? high : opened);
   return 0;
 }
 
@@ -85,10 +89,32 @@ long Descriptor::stat(const char* path, struct stat& found) {
   return sys::call(SYS_newfstatat, AT_FDCWD, path, &found, 0);
 }
 
+long Descriptor::identify(FileIdentity& identity) {
+  struct stat found{};
+  const long result = stat(found);
+  identity = {found.st_dev, found.st_ino};
+  return result;
+}
+
+bool Descriptor::is(FileIdentity identity) {
+  FileIdentity found;
+  return identify(found) == 0 && found.device == identity.device && found.inode == identity.inode;
+}
+
+bool Descriptor::may_reach(std::int64_t size) {
+  rlimit limit{};
+  sys::call(SYS_prlimit64, 0, RLIMIT_FSIZE, nullptr, &limit);
+  return limit.rlim_cur >= static_cast<rlim_t>(size);
+}
+
 long Descriptor::truncate(std::int64_t size) { return call(SYS_ftruncate, size); }
 
 long Descriptor::allocate(std::int64_t offset, std::int64_t size) {
   return call(SYS_fallocate, 0, offset, size);
+}
+
+long Descriptor::punch_hole(std::int64_t offset, std::int64_t size) {
+  return call(SYS_fallocate, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size);
 }
 
 long Descriptor::flush() { return call(SYS_fdatasync); }
@@ -102,6 +128,11 @@ long Descriptor::set_flags(int flags) { return call(SYS_fcntl, F_SETFL, flags); 
 long Descriptor::map(std::size_t size, std::int64_t offset) {
   const Use use(*this);
   return sys::map({0, size}, sys::kReadWrite, MAP_SHARED, use.number, offset);
+}
+
+long Descriptor::map_over(Range range, int protection, std::int64_t offset) {
+  const Use use(*this);
+  return sys::map(range, protection, MAP_SHARED | MAP_FIXED, use.number, offset);
 }
 
 bool Descriptor::try_lock_byte(std::int64_t offset) { return set_lock(offset, F_WRLCK); }

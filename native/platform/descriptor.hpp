@@ -11,8 +11,22 @@
 
 namespace ebbtide {
 
+struct FileIdentity {
+  std::uint64_t device = 0, inode = 0;
+};
+
 class Descriptor {
  public:
+  // While it lives, the descriptor keeps its number.
+  struct Use {
+    explicit Use(Descriptor& descriptor);
+    Use(const Use&) = delete;
+    Use& operator=(const Use&) = delete;
+    ~Use() { --owner.users_; }
+    Descriptor& owner;
+    int number;
+  };
+
   constexpr Descriptor() = default;
   Descriptor(const Descriptor&) = delete;
   Descriptor& operator=(const Descriptor&) = delete;
@@ -20,6 +34,8 @@ class Descriptor {
 
   // It is close-on-exec, and has a high number so that the program's descriptors are as usual.
   long open(const char* path, int flags);
+  // The same for the result of another call that opens a file.
+  long adopt(long opened);
   // An empty file in memory.
   long create(const char* name);
   // Opens the same file with a new open file description, which has locks of its own.
@@ -32,13 +48,20 @@ class Descriptor {
   long write_at(const void* from, std::size_t size, std::int64_t offset);
   long stat(struct stat& found);
   static long stat(const char* path, struct stat& found);
+  long identify(FileIdentity& identity);
+  bool is(FileIdentity identity);
+  // Whether a file may grow to this size. Trying beyond the limit would raise SIGXFSZ.
+  static bool may_reach(std::int64_t size);
   long truncate(std::int64_t size);
   long allocate(std::int64_t offset, std::int64_t size);
+  long punch_hole(std::int64_t offset, std::int64_t size);
   long flush();
   long advise(std::int64_t offset, std::size_t size, int advice);
   long set_flags(int flags);
   // Returns the start of a readable, writable, shared mapping.
   long map(std::size_t size, std::int64_t offset = 0);
+  // Replaces what is in the range with a shared mapping.
+  long map_over(Range range, int protection, std::int64_t offset);
   // The lock belongs to the open file description, so a parent can take it for a future child. It
   // ends with the last descriptor, at death or exec, and so only after the process's memory is
   // gone.
@@ -65,15 +88,6 @@ class Descriptor {
 
  private:
   bool set_lock(std::int64_t offset, short type);
-
-  struct Use {
-    explicit Use(Descriptor& descriptor);
-    Use(const Use&) = delete;
-    Use& operator=(const Use&) = delete;
-    ~Use() { --owner.users_; }
-    Descriptor& owner;
-    int number;
-  };
 
   std::atomic<int> number_{-1};
   std::atomic<int> users_{0};

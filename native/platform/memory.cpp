@@ -58,6 +58,21 @@ long populate(Range range) {
   return advise(range, kPopulateWrite);
 }
 
+long map_in(Range range) {
+  constexpr int kPopulateRead = 22;
+  return advise(range, kPopulateRead);
+}
+
+long set_guards(Range range) {
+  constexpr int kGuardInstall = 102;
+  return advise(range, kGuardInstall);
+}
+
+long remove_guards(Range range) {
+  constexpr int kGuardRemove = 103;
+  return advise(range, kGuardRemove);
+}
+
 long bind_to_node(Range range, int node) {
   std::array<std::uint64_t, 16> nodes{};
   const auto bit = static_cast<std::size_t>(node);

@@ -34,6 +34,11 @@ long protect(Range range, int protection);
 long advise(Range range, int advice);
 // Faults every page in for writing. Fails before Linux 5.14.
 long populate(Range range);
+// The same for reading.
+long map_in(Range range);
+// A touch of a guard marker raises SIGSEGV. Setting one unmaps what was there.
+long set_guards(Range range);
+long remove_guards(Range range);
 long bind_to_node(Range range, int node);
 
 }  // namespace ebbtide::sys

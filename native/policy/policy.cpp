@@ -11,13 +11,18 @@ bool Policy::record_touch(Page& page, Address address, Access access, std::size_
   replacement.record_touch(page, has_contents, frames, is_sparse);
   if (!is_watching()) return false;
 
-  SparseAccess::record_touch(page, is_sparse);
+  if (!has_contents) SparseAccess::forget_evidence(page);
   const bool needed_the_disk =
       page.has_frame() ? page.queue() == Queue::kFetched
                        : page.backing.needs_transfer() && pages_.has_valid_backing(page);
-  if (needed_the_disk) sparse_access.record_page_read(address, is_sparse);
   const EventKind kind = access == Access::kWrite ? EventKind::kWrite : EventKind::kRead;
-  return prediction.touched(kind, address, has_contents);
+  const bool was_planned = prediction.touched(kind, address, has_contents);
+  if (needed_the_disk) {
+    const bool was_read_ahead =
+        page.has_frame() || page.is_busy() || page.queue() == Queue::kRequested;
+    sparse_access.record_page_read(page, address, is_sparse || !(was_planned || was_read_ahead));
+  }
+  return was_planned;
 }
 
 void Policy::record_pressure(sys::Nanoseconds now) {

@@ -6,7 +6,9 @@
 #pragma once
 
 #include "policy/replacement.hpp"
+#include "policy/run_length.hpp"
 #include "policy/sparse_access.hpp"
+#include "policy/store_share.hpp"
 #include "prediction/prediction.hpp"
 
 namespace ebbtide {
@@ -44,6 +46,8 @@ class Policy {
   LivelockGuard livelock_guard;
   Replacement replacement{pages_, prediction.follower(), livelock_guard};
   SparseAccess sparse_access;
+  RunLength run_length;
+  StoreShare store_share;
 };
 
 }  // namespace ebbtide

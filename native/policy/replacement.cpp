@@ -8,6 +8,7 @@ namespace {
 constexpr int kLongestStreak = 120;
 // Other streams' touches may come between two of one stream.
 constexpr std::uint32_t kStreakGap = 24;
+constexpr int kScorePerStep = 64;
 
 bool is_hot_or_on_probation(const Page& page) {
   return page.queue() == Queue::kHot || page.queue() == Queue::kProbation;
@@ -17,6 +18,9 @@ bool is_hot_or_on_probation(const Page& page) {
 
 void Replacement::record_touch(Page& page, bool has_contents, std::size_t frames, bool is_sparse) {
   if (age(page) == 0 || page.queue() == Queue::kOpen) return;
+  if (page.queue() == Queue::kFetched || page.queue() == Queue::kRequested || page.is_busy()) {
+    wrong_guesses_ = std::max(wrong_guesses_ - 1, 0);
+  }
   window_.record_touch(page, age(page), follower_.ticks(), frames, is_sparse);
   // Touches this close belong to one burst of use, and say nothing about the next.
   const bool same_burst = page.has_frame() && age(page) <= window_.size() + probation_size(frames);
@@ -51,15 +55,27 @@ void Replacement::extend_streak(Page& page) {
     streak = std::max(std::min<int>(pages_[index + 1].history.streak, 0) - 1, -kLongestStreak);
   }
   page.history.streak = static_cast<std::int8_t>(streak);
+  if (page.state() != State::kSplit) {
+    page.history.is_read_through =
+        streak != 0 && pages_[streak > 0 ? index - 1 : index + 1].history.is_read_through;
+  }
 }
 
 // Longer runs are read further ahead. The wrong guess at their end then matters less, and the disk
-// is faster with several requests waiting.
-int Replacement::read_ahead(const Page& page, std::size_t frames) {
-  const std::size_t length = std::abs(page.history.streak);
+// is faster with several requests waiting. Where runs keep ending early, they must be longer to
+// count.
+int Replacement::read_ahead(const Page& page, std::size_t frames) const {
+  const std::size_t length =
+      std::max(std::abs(page.history.streak) - wrong_guesses_ / kScorePerStep, 0);
   const std::size_t usual = std::min(2 * length, std::clamp<std::size_t>(frames / 16, 1, 8));
   const auto depth = static_cast<int>(std::max(usual, std::min(length / 6, frames / 10)));
   return page.history.streak < 0 ? -depth : depth;
+}
+
+void Replacement::record_wrong_guess() {
+  constexpr int kWrongGuess = 5, kMaxSteps = 6;
+  if (follower_.is_trusted()) return;
+  wrong_guesses_ = std::min(wrong_guesses_ + kWrongGuess, kMaxSteps * kScorePerStep);
 }
 
 Page* Replacement::next_to_hide() {

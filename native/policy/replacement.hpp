@@ -26,12 +26,20 @@ class Replacement {
 
   // How many pages after this one to read ahead, or before it if negative. It is zero unless the
   // page continues a run of touches.
-  static int read_ahead(const Page& page, std::size_t frames);
+  int read_ahead(const Page& page, std::size_t frames) const;
+  // For a page that was read ahead, and is evicted untouched.
+  void record_wrong_guess();
   // Whether a page that was read ahead has gone unused for this many touches of other pages.
   bool is_wrong_guess(const Page& page, std::size_t touches) const {
     return clock_ - page.history.fetched_at > touches;
   }
   bool was_just_touched(PageIndex index);
+  // Both count touches.
+  std::uint32_t clock() const { return clock_; }
+  std::uint32_t longest_hot_absence() const {
+    const Page* idlest = pages_.oldest(Queue::kHot);
+    return idlest == nullptr ? 0 : age(*idlest);
+  }
 
   // The oldest open page, if the window has no room for another.
   Page* next_to_hide();
@@ -51,6 +59,7 @@ class Replacement {
   const LivelockGuard& guard_;
   Window window_;
   std::uint32_t clock_ = 1U << 20;  // counts touches, and starts high so that new pages look old
+  int wrong_guesses_ = 0;           // a score, which rises if more than one guess in six is wrong
   std::uint32_t search_ = 0;        // counts the calls of choose_furthest()
 };
 

@@ -1,4 +1,9 @@
-// Decides when whole pages thrash, so that subpages would do better, and when that has ended.
+// Decides which pages would do better as subpages, by trying.
+//
+// A touch does not show how much of its page is used, but a split does. So some of the pages that
+// keep being read are split. Each scattered miss in a split page has saved reading the whole, and
+// makes splits more frequent. Each split page that is read through makes them rarer, and must be
+// read twice as often before it is split again.
 #pragma once
 
 #include <algorithm>
@@ -9,36 +14,47 @@ namespace ebbtide {
 
 class SparseAccess {
  public:
-  static void record_touch(Page& page, bool is_sparse) {
-    std::uint8_t& touches = page.history.sparse_touches;
-    touches = is_sparse ? std::min(touches + 1, kTouchesToSplit) : 0;
-  }
-  // Both are for a touch that needed the disk.
-  void record_page_read(Address address, bool is_sparse) {
-    sparse_reads_ = std::clamp(sparse_reads_ + (is_sparse ? 1 : -8), 0, 2 * kReadsToSplit);
-    ++page_reads_in_a_row_;
+  // For a touch of evicted contents. One is `suspect` if nothing foresaw it, or its thread does
+  // little between faults.
+  void record_page_read(Page& page, Address address, bool is_suspect) {
+    constexpr int kSuspectBias = 3;
+    PageHistory& history = page.history;
+    history.reads = std::min(history.reads + (is_suspect ? 2 : 1), 2 << kMaxWrongSplits);
+    const int rarity = std::max(doubt_ / kMissesPerStep - (is_suspect ? kSuspectBias : 0), 0);
+    history.should_split =
+        history.reads >= 2 << history.wrong_splits && ++candidates_ % (1U << rarity) == 0;
+    was_last_read_whole_ = true;
     last_read_.store(address, std::memory_order_relaxed);
   }
-  void record_subpage_read(Address address) {
-    page_reads_in_a_row_ = 0;
+  void record_subpage_read(Address address, bool continues_run) {
+    if (!continues_run) doubt_ = std::max(doubt_ - 1, 0);
+    was_last_read_whole_ = false;
     last_read_.store(address, std::memory_order_relaxed);
+  }
+  void record_wrong_split(Page& page) {
+    doubt_ = std::min(doubt_ + kMissesPerStep, kMaxRarity * kMissesPerStep);
+    page.history.wrong_splits = std::min(page.history.wrong_splits + 1, kMaxWrongSplits);
+    page.history.is_read_through = true;
+    forget_evidence(page);
+  }
+  static void forget_evidence(Page& page) {
+    page.history.reads = 0;
+    page.history.should_split = false;
   }
 
-  bool should_split(const Page& page) const {
-    return page.history.sparse_touches >= kTouchesToSplit && sparse_reads_ >= kReadsToSplit;
-  }
-  // How many whole pages have been read since the last subpage.
-  std::size_t page_reads_in_a_row() const { return page_reads_in_a_row_; }
+  bool was_last_read_whole() const { return was_last_read_whole_; }
   // Needs no lock. The last touch that needed the disk, or 0 if none has since the last call.
   Address take_last_read() { return last_read_.exchange(0, std::memory_order_relaxed); }
 
  private:
-  // A single quick pass, as over a few columns of a table, is cheaper in whole pages.
-  static constexpr int kTouchesToSplit = 2;
-  static constexpr int kReadsToSplit = 96;
+  // One candidate in 2 to the power of the rarity is split.
+  static constexpr int kFirstRarity = 5, kMaxRarity = 8;
+  static constexpr int kMissesPerStep = 4;
+  static constexpr int kMaxWrongSplits = 5;
 
-  int sparse_reads_ = 0;  // a score, from which each read that is not sparse takes 8
-  std::size_t page_reads_in_a_row_ = 0;
+  int doubt_ = kFirstRarity * kMissesPerStep;
+  std::uint32_t candidates_ = 0;
+  bool was_last_read_whole_ = false;
   std::atomic<Address> last_read_{0};
 };
 

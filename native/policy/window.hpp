@@ -32,7 +32,7 @@ class Window {
   // Open pages are the last to be evicted, so each evicted page that comes back narrows the window.
   void adapt_to_quick_reuse(const Page& page, std::size_t distance, std::size_t frames) {
     const std::size_t widest = std::min(frames / 4, kWidestForQuickReuse);
-    const bool was_evicted = page.state() == State::kParked ||
+    const bool was_evicted = page.state() == State::kParked || page.state() == State::kSplit ||
                              (page.state() == State::kAbsent && page.backing.needs_transfer());
     if (page.state() == State::kHidden && distance <= 2 * widest) {
       size_for_quick_reuse_ += 2;

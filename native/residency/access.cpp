@@ -17,14 +17,14 @@ Status Residency::fault(Address address, std::optional<Access> access, FaultingT
   }
   gate.enter(thread.recent_faults, page);
   Status status;
+  bool needs_whole_page = true;
   for (int recoveries = 0; page.state() == State::kSplit;) {
-    status = fault_on_subpage(page, address, access, thread, served);
+    status = fault_on_subpage(page, address, access, thread, served, needs_whole_page);
     if (!reclaimer.recover_mappings(status, recoveries)) break;
     status = {};
   }
-  if (status.ok() && page.state() != State::kSplit) {
+  if (status.ok() && needs_whole_page)
     status = fault_on_page(page, address, access, thread, served);
-  }
   gate.leave(thread.recent_faults);
   check_if_due();
   if (is_timed) thread.fault_rate.end_fault(sys::thread_time());
@@ -40,16 +40,24 @@ bool Residency::is_near_live_bytes(Address address) {
   return is_live(address) || is_live(address - kOverrun) || is_live(address + kOverrun);
 }
 
-Status Residency::fault_on_subpage(Page& page, Address address, std::optional<Access> access,
-                                   FaultingThread& thread, bool& served) {
-  bool was_resident = false;
-  EBBTIDE_TRY(loader.load_subpage(page, address, access.value_or(Access::kRead), was_resident));
-  if (!was_resident) return {};
-  // A touch that fails twice is a write. If writes were allowed already, it is a crash.
-  const bool is_repeated = thread.repeats(address, page);
-  served = !is_repeated || !subpages.is_dirty(page, address);
-  const bool is_read = !is_repeated && access == Access::kRead;
-  return subpages.reopen(page, address, is_read ? Access::kRead : Access::kWrite);
+Status Residency::fault_on_subpage(Page& page, Address address, std::optional<Access> reported,
+                                   FaultingThread& thread, bool& served, bool& needs_whole_page) {
+  using Outcome = SubpageFaults::Outcome;
+  Access access = reported.value_or(Access::kRead);
+  Outcome outcome = Outcome::kLoaded;
+  EBBTIDE_TRY(subpage_faults.serve(page, address, access, thread.stride, outcome));
+  if (outcome == Outcome::kWasResident) {
+    // A touch that fails twice is a write. If writes were allowed already, it is a crash.
+    const bool is_repeated = thread.repeats(address, page);
+    served = !is_repeated || !subpages.table()[subpages.id_at(page, address)].is_dirty;
+    if (access == Access::kRead && (is_repeated || !reported)) {
+      access = Access::kWrite;
+      EBBTIDE_TRY(subpage_faults.serve(page, address, access, thread.stride, outcome));
+    }
+  }
+  needs_whole_page = outcome == Outcome::kNeedsWholePage;
+  return outcome == Outcome::kWasResident ? subpages.reopen(subpages.id_at(page, address), access)
+                                          : Status{};
 }
 
 Status Residency::fault_on_page(Page& page, Address address, std::optional<Access> reported,

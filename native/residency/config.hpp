@@ -8,6 +8,9 @@ namespace ebbtide {
 // The floor of a process that faults. One instruction can need four pages at once.
 inline constexpr std::size_t kFloorFrames = 8;
 
+// Limits the split pages. Each keeps its records and a kernel page table in memory.
+inline constexpr std::size_t kSplitsPerFrame = 16;
+
 // How often making room may fail before the failure is reported.
 inline constexpr int kAttempts = 3;
 
@@ -25,8 +28,11 @@ struct ResidencyConfig {
   bool parks_unpinned = false;
   // Whether the time between faults is the program's own, and so shows how it uses its pages.
   bool measures_fault_gaps = false;
-  std::size_t subpage_size = 4 * kKiB;
-  std::size_t max_subpages = 0;  // in memory at once; with 0, pages stay whole
+  std::size_t max_split_pages = 0;  // with 0, pages stay whole
+  // For a backend whose subpages take mappings: their size, and how many may be in memory.
+  std::size_t mapped_subpage_size = 4 * kKiB;
+  std::size_t max_mapped_subpages = 0;
+  bool splits_regardless = false;  // for tests: some pages are split whatever their use
 };
 
 }  // namespace ebbtide

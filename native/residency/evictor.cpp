@@ -2,29 +2,24 @@
 
 namespace ebbtide {
 
-Status Evictor::evict(Page& page) {
+Status Evictor::evict(Page& page, bool may_split) {
   assert(page.has_frame() && !page.is_busy());
   if (page.is_fork_shared()) return shares_.evict(page);
+  if (page.queue() == Queue::kFetched) policy_.replacement.record_wrong_guess();
   EBBTIDE_TRY(pages_.park(page));
   if (pages_.frame_holds_freed_data(page)) {
     forget_parked(page);
     return {};
   }
   policy_.record_eviction();
-  // Subpages are read from their places in a raw copy, so a compressed one is replaced.
-  const bool splits = subpages_.is_worth_splitting(page);
-  if (splits && page.backing.encoding != Encoding::kRaw &&
-      storage_.disk().is_private(page.backing)) {
-    storage_.mark_dirty_and_release(page);
-  }
-  if (page.is_dirty()) {
-    ++saving_;
-    const Status saved = storage_.save(page, splits);
-    --saving_;
-    if (!saved.ok()) {
-      pages_.enqueue(page, Queue::kHot);
-      return saved;
-    }
+  ++saving_;
+  if (may_split) splitter_.split_if_due(page);
+  const Status saved = page.is_dirty() ? storage_.save(page) : Status{};
+  --saving_;
+  if (page.state() == State::kSplit) return {};
+  if (!saved.ok()) {
+    pages_.enqueue(page, Queue::kHot);
+    return saved;
   }
   pages_.record_backing_generation(page);
   // Another thread may have freed or pinned the page while it was being saved.
@@ -33,7 +28,6 @@ Status Evictor::evict(Page& page) {
     return {};
   }
   pages_.enqueue(page, Queue::kReady);
-  if (!page.is_pinned()) subpages_.split_if_sparse(page);
   return {};
 }
 
@@ -54,6 +48,8 @@ Status Evictor::discard(Page& page) {
     }
   } else if (page.state() == State::kSplit) {
     EBBTIDE_TRY(subpages_.drop(page));
+    SparseAccess::forget_evidence(page);
+    room_.release_surplus();
   } else if (page.state() != State::kAbsent) {
     EBBTIDE_TRY(pages_.vacate(page));
   }
@@ -73,7 +69,7 @@ void Evictor::reclaim_freed(Page& page) {
     if (!pages_.has_valid_backing(page)) static_cast<void>(discard(page));
   } else if (page.state() == State::kSplit || page.is_fork_shared()) {
     if (!pages_.is_free(page)) return;
-    const Status closed = page.is_fork_shared() ? pages_.park(page) : subpages_.hide(page);
+    const Status closed = page.is_fork_shared() ? pages_.park(page) : subpages_.seal(page);
     if (closed.ok() && pages_.is_free(page)) static_cast<void>(discard(page));
   } else if (page.has_frame() && (pages_.is_free(page) || pages_.frame_holds_freed_data(page))) {
     // The frame stays where it is for the next owner, whose first touch must be seen.
@@ -107,8 +103,7 @@ void Evictor::drop_duplicate(Page& page) {
     storage_.mark_dirty_and_release(page);
   } else if ((has_slot || (page.is_fork_shared() && shares_.has_copy(page))) && !page.is_pinned() &&
              !policy_.protects(page)) {
-    page.history.sparse_touches = 0;  // splitting it would release the lock
-    static_cast<void>(evict(page));
+    static_cast<void>(evict(page, false));  // splitting it would release the lock
   }
 }
 

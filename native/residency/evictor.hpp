@@ -6,25 +6,29 @@
 #pragma once
 
 #include "residency/fork_shares.hpp"
-#include "residency/subpages.hpp"
+#include "residency/splitter.hpp"
 
 namespace ebbtide {
 
 class Evictor {
  public:
   Evictor(const ResidencyConfig& config, Pages& pages, Policy& policy, Frames& frames,
-          Storage& storage, ForkShares& shares, Subpages& subpages)
+          Storage& storage, ForkShares& shares, Subpages& subpages, SubpageRoom& room,
+          Splitter& splitter)
       : config_(config),
         pages_(pages),
         policy_(policy),
         frames_(frames),
         storage_(storage),
         shares_(shares),
-        subpages_(subpages) {}
+        subpages_(subpages),
+        room_(room),
+        splitter_(splitter) {}
 
-  // Parks the page and saves it if it is dirty. Its frame is then ready or idle. The page has a
-  // frame and is not busy. If a thread has just pinned it, that thread brings it back.
-  Status evict(Page& page);
+  // Parks the page and saves it if it is dirty. Its frame is then ready or idle, or pays for the
+  // compressed store. The page has a frame and is not busy. If a thread has just pinned it, that
+  // thread brings it back.
+  Status evict(Page& page, bool may_split = true);
   // How many frames evict() is making ready at this moment.
   std::size_t saving() const { return saving_; }
   // Forgets the contents of a page that is not busy. It becomes absent, with no backing.
@@ -48,6 +52,8 @@ class Evictor {
   Storage& storage_;
   ForkShares& shares_;
   Subpages& subpages_;
+  SubpageRoom& room_;
+  Splitter& splitter_;
   std::size_t saving_ = 0;
 };
 

@@ -35,7 +35,7 @@ Status Loader::take_one_step(Page& page, Access access) {
   }
   if (page.state() == State::kAbsent && access == Access::kRead && lend_zeros(page)) return {};
   const Stall stall(stalls_);
-  return page.state() == State::kSplit ? subpages_.join(page) : fill(page, std::nullopt);
+  return fill(page, std::nullopt);
 }
 
 // A clean page is read-only until its first write, so that it can be dropped without a transfer.
@@ -65,7 +65,10 @@ bool Loader::lend_zeros(Page& page) {
 Status Loader::fill(Page& page, std::optional<Frame> frame) {
   const Pages::Busy busy(pages_, page);
   if (!frame) EBBTIDE_TRY(reclaimer_.obtain_frame(frame.emplace()));
-  if (const Status loaded = storage_.load(page, *frame); !loaded.ok()) {
+  const bool is_split = page.state() == State::kSplit;
+  if (!is_split && page.backing.needs_transfer()) subpages_.record_page_read();
+  const Status loaded = is_split ? subpages_.join(page, *frame) : storage_.load(page, *frame);
+  if (!loaded.ok()) {
     frames_.keep_idle(*frame);
     return loaded;
   }
@@ -97,19 +100,6 @@ Status Loader::attach_private_copy(Page& page) {
   if (status.ok()) status = pages_.attach_copy(page, frame);
   if (!status.ok()) frames_.keep_idle(frame);
   return status;
-}
-
-Status Loader::load_subpage(Page& page, Address address, Access access, bool& was_resident) {
-  const Stall stall(stalls_);
-  for (int failures = 0;;) {
-    pages_.wait_until_usable(page);
-    was_resident = page.state() == State::kSplit && subpages_.is_resident(page, address);
-    if (was_resident || page.state() != State::kSplit) return {};
-    if (subpages_.should_join_at(page, address)) return subpages_.join(page);
-    if (subpages_.has_room()) return subpages_.load(page, address, access);
-    const Status status = reclaimer_.make_room_for_subpage();
-    if (!status.ok() && ++failures == kAttempts) return status;
-  }
 }
 
 }  // namespace ebbtide

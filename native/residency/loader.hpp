@@ -7,13 +7,14 @@
 
 #include "residency/reclaimer.hpp"
 #include "residency/stall_meter.hpp"
+#include "residency/subpage_loader.hpp"
 
 namespace ebbtide {
 
 class Loader {
  public:
   Loader(Pages& pages, Policy& policy, Frames& frames, Storage& storage, ForkShares& shares,
-         Subpages& subpages, Reclaimer& reclaimer, Account& account)
+         SubpageLoader& subpages, Reclaimer& reclaimer, Account& account)
       : pages_(pages),
         policy_(policy),
         frames_(frames),
@@ -25,13 +26,10 @@ class Loader {
 
   static bool is_accessible(const Page& page, Access access);
   Status make_accessible(Page& page, Access access);
-  // Takes an absent page to parked, in the given frame or else in one that it obtains.
+  // Takes an absent or split page to parked, in the given frame or else in one that it obtains.
   Status fill(Page& page, std::optional<Frame> frame);
-  // For a touch of a split page. It ends with that subpage loaded, with the page no longer split,
-  // or with `was_resident` set, and then the page is not busy.
-  Status load_subpage(Page& page, Address address, Access access, bool& was_resident);
 
-  void forget_other_threads() { stalls_.forget_threads(); }
+  StallMeter& stalls() { return stalls_; }
 
  private:
   Status take_one_step(Page& page, Access access);
@@ -45,7 +43,7 @@ class Loader {
   Frames& frames_;
   Storage& storage_;
   ForkShares& shares_;
-  Subpages& subpages_;
+  SubpageLoader& subpages_;
   Reclaimer& reclaimer_;
   StallMeter stalls_;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "residency/io_threads.hpp"
+#include "residency/subpage_faults.hpp"
 #include "residency/thread_gate.hpp"
 
 namespace ebbtide {
@@ -22,12 +23,21 @@ struct ResidencyParts {
   Frames frames{config, pages, backend, account};
   ThreadGate gate{pages, frames, storage.disk(), account.ledger()};
   ForkShares shares{pages, policy, frames, storage, account};
-  Subpages subpages{config, pages, policy, frames, storage.disk(), io_signal, backend};
-  Evictor evictor{config, pages, policy, frames, storage, shares, subpages};
-  Reclaimer reclaimer{config,   pages,   policy,    frames,  shares,
-                      subpages, evictor, io_signal, backend, account};
-  Loader loader{pages, policy, frames, storage, shares, subpages, reclaimer, account};
-  ReadAhead read_ahead{pages, policy, frames, evictor, reclaimer, loader, io_signal};
+  Subpages subpages{config, pages, storage.disk(), backend};
+  SubpageRoom room{config, pages, policy, frames, storage.disk(), subpages};
+  BatchPool batches{pages, storage.disk(), subpages};
+  PackingChoice packings;
+  Splitter splitter{config, pages, policy, storage, backend, subpages, room, batches, packings};
+  SubpageSaver subpage_saver{pages, storage.disk(), subpages, room, batches, packings};
+  SubpageLoader subpage_loader{pages, policy, storage, backend, subpages, room, batches, packings};
+  Evictor evictor{config, pages, policy, frames, storage, shares, subpages, room, splitter};
+  Reclaimer reclaimer{config, pages,         policy,  frames,    shares,  subpages,
+                      room,   subpage_saver, evictor, io_signal, backend, account};
+  Loader loader{pages, policy, frames, storage, shares, subpage_loader, reclaimer, account};
+  SubpageFaults subpage_faults{pages,          policy,    storage.disk(), subpages,       room,
+                               subpage_loader, reclaimer, io_signal,      loader.stalls()};
+  ReadAhead read_ahead{pages,   policy,    frames, subpage_loader,
+                       evictor, reclaimer, loader, io_signal};
   IoThreads io_threads{pages, reclaimer, read_ahead, io_signal, account};
 };
 
@@ -36,7 +46,7 @@ inline Status ResidencyParts::open(const ResidencyConfig& wanted) {
   const PagesOptions options{.has_open_queue = config.serves_faults,
                              .parks_unpinned = config.parks_unpinned,
                              .measures_move_time = config.measures_fault_gaps};
-  if (!pages.open(options) || !frames.open() || !subpages.open() ||
+  if (!pages.open(options) || !frames.open() ||
       !policy.prediction.open(backend.space(), backend.page_size())) {
     return {Failure::kMapping, ENOMEM};
   }
@@ -50,7 +60,8 @@ inline const char* ResidencyParts::check() {
   const char* problem = pages.check();
   if (problem == nullptr) problem = storage.check();
   if (problem == nullptr) problem = frames.check();
-  return problem != nullptr ? problem : subpages.check();
+  if (problem == nullptr) problem = subpages.check();
+  return problem != nullptr ? problem : room.check();
 }
 
 }  // namespace ebbtide

@@ -3,7 +3,8 @@
 namespace ebbtide {
 
 void ReadAhead::request(Page& page) {
-  if (page.state() != State::kAbsent || page.is_busy() || page.queue() == Queue::kRequested) return;
+  const bool is_evicted = page.state() == State::kAbsent || page.state() == State::kSplit;
+  if (!is_evicted || page.is_busy() || page.queue() == Queue::kRequested) return;
   pages_.enqueue(page, Queue::kRequested);
   io_.wake_one();
 }
@@ -23,15 +24,18 @@ void ReadAhead::request_by_plan() {
 
 void ReadAhead::request_run_after(const Page& page) {
   constexpr std::size_t kTouchesUntilWrong = 48;
-  const int depth = Replacement::read_ahead(page, frames_.count());
+  const int depth = policy_.replacement.read_ahead(page, frames_.count());
   const int step = depth < 0 ? -1 : 1;
   PageIndex index = pages_.index(page);
   for (int ahead = 0; ahead != depth; ahead += step) {
     if (step > 0 && pages_.occupancy_of(pages_[index]).ends_block) return;
     index += step;
     if (index >= pages_.occupancy().pages_ever()) return;
-    if (!is_worth_reading(pages_[index])) continue;
+    if (!is_worth_reading(pages_[index], page.history.is_read_through)) continue;
     if (unused_pages() > frames_.count() / 4 && !give_up_a_guess(kTouchesUntilWrong)) return;
+    if (pages_[index].state() == State::kSplit && page.history.is_read_through) {
+      SparseAccess::forget_evidence(pages_[index]);
+    }
     request(pages_[index]);
   }
 }
@@ -58,8 +62,11 @@ std::size_t ReadAhead::unused_pages() const {
   return pages_.size(Queue::kRequested) + reading_ + pages_.size(Queue::kFetched);
 }
 
-bool ReadAhead::is_worth_reading(const Page& page) const {
-  return page.state() == State::kAbsent && !page.is_busy() && page.queue() != Queue::kRequested &&
+bool ReadAhead::is_worth_reading(const Page& page, bool joins_any) const {
+  const bool is_wanted_whole = page.state() == State::kSplit
+                                   ? joins_any || subpages_.is_wanted_whole(page)
+                                   : page.state() == State::kAbsent;
+  return is_wanted_whole && !page.is_busy() && page.queue() != Queue::kRequested &&
          page.backing.needs_transfer() && pages_.has_valid_backing(page);
 }
 
@@ -67,7 +74,8 @@ bool ReadAhead::is_worth_reading(const Page& page) const {
 bool ReadAhead::give_up_a_guess(std::size_t touches) {
   Page* oldest = pages_.oldest(Queue::kFetched);
   return oldest != nullptr && !oldest->is_dirty() &&
-         policy_.replacement.is_wrong_guess(*oldest, touches) && evictor_.evict(*oldest).ok();
+         policy_.replacement.is_wrong_guess(*oldest, touches) &&
+         evictor_.evict(*oldest, false).ok();
 }
 
 }  // namespace ebbtide

@@ -9,17 +9,18 @@ namespace ebbtide {
 
 class ReadAhead {
  public:
-  ReadAhead(Pages& pages, Policy& policy, Frames& frames, Evictor& evictor, Reclaimer& reclaimer,
-            Loader& loader, IoSignal& io)
+  ReadAhead(Pages& pages, Policy& policy, Frames& frames, SubpageLoader& subpages, Evictor& evictor,
+            Reclaimer& reclaimer, Loader& loader, IoSignal& io)
       : pages_(pages),
         policy_(policy),
         frames_(frames),
+        subpages_(subpages),
         evictor_(evictor),
         reclaimer_(reclaimer),
         loader_(loader),
         io_(io) {}
 
-  // Has an I/O thread fill the page, if it is absent.
+  // Has an I/O thread fill the page, if it is absent or split.
   void request(Page& page);
   void request_by_plan();
   void request_run_after(const Page& page);
@@ -28,12 +29,13 @@ class ReadAhead {
 
  private:
   std::size_t unused_pages() const;
-  bool is_worth_reading(const Page& page) const;
+  bool is_worth_reading(const Page& page, bool joins_any = false) const;
   bool give_up_a_guess(std::size_t touches);
 
   Pages& pages_;
   Policy& policy_;
   Frames& frames_;
+  SubpageLoader& subpages_;
   Evictor& evictor_;
   Reclaimer& reclaimer_;
   Loader& loader_;

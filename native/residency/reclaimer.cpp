@@ -18,8 +18,8 @@ Status Reclaimer::obtain_frame(Frame& frame) {
       break;
     }
     io_.wake_one();
-    if (bool progress = false; subpages_.should_yield()) {
-      if (const Status shed = subpages_.shed(progress); !shed.ok()) {
+    if (bool progress = false; room_.should_yield()) {
+      if (const Status shed = saver_.shed(progress); !shed.ok()) {
         failure = shed;
         ++failures;
       }
@@ -68,8 +68,8 @@ std::optional<Frame> Reclaimer::frame_without_waiting() {
   return pages_.size(Queue::kReady) > threads_needing_frames_ ? frames_.take_ready() : std::nullopt;
 }
 
-Status Reclaimer::make_room_for_subpage() {
-  if (subpages_.may_take_frame()) {
+Status Reclaimer::make_room_for_subpages() {
+  if (room_.may_take_frame()) {
     if (const std::optional<Frame> frame = frame_without_waiting()) {
       frames_.convert_to_subpage_frame(*frame);
       return {};
@@ -77,7 +77,7 @@ Status Reclaimer::make_room_for_subpage() {
     if (Page* victim = choose_victim(true)) return evictor_.evict(*victim);
   }
   bool progress = false;
-  EBBTIDE_TRY(subpages_.evict_oldest(progress));
+  EBBTIDE_TRY(saver_.make_room(progress));
   if (progress) return {};
   if (pages_.busy_count() != 0) {
     pages_.wait_for_change();
@@ -115,10 +115,10 @@ bool Reclaimer::needs_write_behind() const {
 
 Status Reclaimer::write_behind(bool& progress) {
   Status status;
-  if (subpages_.should_yield() && needs_write_behind()) {
-    status = subpages_.shed(progress);
-  } else if (subpages_.needs_write_behind()) {
-    status = subpages_.evict_oldest(progress);  // their frames stay, for the subpages to come
+  if (room_.should_yield() && needs_write_behind()) {
+    status = saver_.shed(progress);
+  } else if (saver_.needs_write_behind()) {
+    status = saver_.make_room(progress);  // their frames stay, for the subpages to come
   }
   if (progress || !needs_write_behind()) return status;
   if (Page* victim = choose_victim(false)) {
@@ -152,7 +152,7 @@ Status Reclaimer::shed_mapping(bool& progress) {
     EBBTIDE_TRY(shares_.shed(progress));
     if (progress) return {};
   }
-  return subpages_.is_over_limit() ? subpages_.evict_oldest(progress) : Status{};
+  return room_.has_too_many_mappings() ? saver_.shed_mapping(progress) : Status{};
 }
 
 Status Reclaimer::shed_own_frame(bool& progress) {
@@ -167,7 +167,7 @@ Status Reclaimer::shed_own_frame(bool& progress) {
     frames_.destroy(*frame);
     return {};
   }
-  if (surplus > 0 && subpages_.should_yield()) EBBTIDE_TRY(subpages_.shed(progress));
+  if (surplus > 0 && room_.should_yield()) EBBTIDE_TRY(saver_.shed(progress));
   if (progress || surplus <= static_cast<std::int64_t>(evictor_.saving())) return {};
   Page* victim = choose_victim(true);
   if (victim == nullptr) return {};

@@ -6,20 +6,24 @@
 #pragma once
 
 #include "residency/full_disk.hpp"
+#include "residency/io_signal.hpp"
+#include "residency/subpage_saver.hpp"
 
 namespace ebbtide {
 
 class Reclaimer {
  public:
   Reclaimer(const ResidencyConfig& config, Pages& pages, Policy& policy, Frames& frames,
-            ForkShares& shares, Subpages& subpages, Evictor& evictor, IoSignal& io,
-            Backend& backend, Account& account)
+            ForkShares& shares, Subpages& subpages, SubpageRoom& room, SubpageSaver& saver,
+            Evictor& evictor, IoSignal& io, Backend& backend, Account& account)
       : config_(config),
         pages_(pages),
         policy_(policy),
         frames_(frames),
         shares_(shares),
         subpages_(subpages),
+        room_(room),
+        saver_(saver),
         evictor_(evictor),
         io_(io),
         backend_(backend),
@@ -30,13 +34,14 @@ class Reclaimer {
   // This one keeps the lock.
   std::optional<Frame> frame_without_waiting();
   // One step, after which the caller looks again.
-  Status make_room_for_subpage();
+  Status make_room_for_subpages();
   // Gives up frames until the budget has `frames` to spare, and all that are cheap to give up.
   void make_room_for_fork(std::int64_t frames);
 
   // Whether the I/O threads should evict now, so that later touches find a frame ready.
   bool needs_write_behind() const;
-  // One step of that.
+  bool needs_subpages_written() const { return saver_.needs_write_behind(); }
+  // One step of either.
   Status write_behind(bool& progress);
 
   // One step towards this process's part of the budget, and its limit on mappings.
@@ -46,9 +51,9 @@ class Reclaimer {
   // If `failure` may be the kernel's limit on mappings, gives up a quarter of them. Returns whether
   // that freed any, so that the caller should try again. `attempts` starts at 0.
   bool recover_mappings(Status failure, int& attempts);
-  std::size_t mapped_units() const { return frames_.mapped_units() + subpages_.resident(); }
+  std::size_t mapped_units() const { return frames_.mapped_units() + subpages_.mapped_units(); }
   bool has_too_many_mappings() const {
-    return frames_.units_left() < static_cast<std::int64_t>(subpages_.resident());
+    return frames_.units_left() < static_cast<std::int64_t>(subpages_.mapped_units());
   }
 
  private:
@@ -64,6 +69,8 @@ class Reclaimer {
   Frames& frames_;
   ForkShares& shares_;
   Subpages& subpages_;
+  SubpageRoom& room_;
+  SubpageSaver& saver_;
   Evictor& evictor_;
   IoSignal& io_;
   Backend& backend_;

@@ -6,7 +6,9 @@ ResidencyStats Residency::stats() {
   const Locked locked(pages.lock());
   evictor.collect_frees();
   const std::size_t whole = frames.count() - frames.subpage_frames() + frames.fork_shared();
-  return {.frame_bytes = whole * pages.page_size() + subpages.resident() * config.subpage_size,
+  const std::size_t in_subpages = subpages.resident() * subpages.size();
+  return {.frame_bytes = whole * pages.page_size() + in_subpages + subpages.store().bytes(),
+          .shared_bytes = subpages.traits().is_shared_memory ? in_subpages : 0,
           .spare_bytes = frames.spare() * pages.page_size(),
           .pinned_bytes = pages.pinned_count() * pages.page_size(),
           .cached_bytes = storage.cached_bytes(),
@@ -87,7 +89,8 @@ Status Residency::start_prediction(const char* path, bool tracing) {
 Status Residency::before_fork(std::int64_t copy_bytes) {
   pages.lock().lock();
   pages.begin_fork();
-  EBBTIDE_TRY(subpages.join_all());  // their slots are about to be shared
+  evictor.collect_frees();
+  EBBTIDE_TRY(subpage_saver.flush_all());  // their slots are about to be shared
   reclaimer.make_room_for_fork(copy_bytes / static_cast<std::int64_t>(pages.page_size()) +
                                static_cast<std::int64_t>(config.floor));
   EBBTIDE_TRY(account.take_child_row());
@@ -106,7 +109,9 @@ void Residency::after_fork_in_child() {
   account.become_child();
   spill_file().forget_users();
   io_signal.forget_threads();
-  loader.forget_other_threads();
+  backend.after_fork_in_child();
+  batches.forget_transfers();
+  loader.stalls().forget_threads();
   gate.forget_threads();
   policy.prediction.forget();
   policy.livelock_guard = {};

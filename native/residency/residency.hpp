@@ -27,6 +27,7 @@ struct FaultingThread {
   std::uint32_t last_version;
   FaultRate fault_rate;
   RecentFaults recent_faults;
+  Stride stride;
 
   // For a touch that ought to succeed: whether it has failed before, with nothing changed since.
   bool repeats(Address address, const Page& page) {
@@ -36,8 +37,9 @@ struct FaultingThread {
 };
 
 struct ResidencyStats {
-  std::size_t frame_bytes;  // all the physical memory held
-  std::size_t spare_bytes;  // the part of it that holds nothing live
+  std::size_t frame_bytes;   // all the physical memory held
+  std::size_t shared_bytes;  // the part of it that the kernel counts as shared memory
+  std::size_t spare_bytes;   // the part of it that holds nothing live
   std::size_t pinned_bytes;
   std::size_t cached_bytes;
   std::uint64_t touches;
@@ -147,7 +149,7 @@ class Residency : private ResidencyParts {
  private:
   bool is_near_live_bytes(Address address);
   Status fault_on_subpage(Page& page, Address address, std::optional<Access> access,
-                          FaultingThread& thread, bool& served);
+                          FaultingThread& thread, bool& served, bool& needs_whole_page);
   Status fault_on_page(Page& page, Address address, std::optional<Access> reported,
                        FaultingThread& thread, bool& served);
   void record_touch(Page& page, Address address, Access access, bool is_sparse);

@@ -1,101 +1,104 @@
-// The subpages of split pages, and the order in which they came into memory.
+// The records of split pages and their subpages, and the order in which subpages are evicted.
 #pragma once
 
-#include <algorithm>
 #include <optional>
 #include <span>
 
-#include "ledger/protocol.hpp"
-#include "pages/occupancy.hpp"
+#include "storage/subpage_batch.hpp"
 
 namespace ebbtide {
 
-using Split = std::uint32_t;  // one split page's entry in the table
+using Split = std::uint32_t;      // one split page's entry in the table
+using SubpageId = std::uint32_t;  // neighbours in a page have consecutive ids
 
-struct Subpage {
-  enum class State : std::uint8_t { kAbsent, kClean, kDirty };
-
-  std::uint32_t checksum;  // of its part of the page's slot
-  std::uint16_t place;     // in the order of arrival
-  std::uint8_t run;        // how many neighbours were loaded just before it
-  State state;
-
-  bool is_resident() const { return state != State::kAbsent; }
+struct SplitPage {
+  PageIndex page;
+  std::uint32_t stored;   // how many of its subpages are in the compressed store
+  std::uint32_t used_at;  // the policy's clock at its last miss
+  Packing packing;
+  std::uint8_t saves_until_trial;  // of its packing
+  bool is_used_whole;              // its next miss joins it
+  bool is_writable;                // for a backend that opens whole pages
+  bool was_used;                   // since the store last looked at it for a victim
 };
 
-// The residency lock guards it, except for the subpages of a busy page.
+struct Subpage {
+  bool is_resident() const { return home == Home::kMemory; }
+
+  std::uint32_t checksum;  // of its contents when they were last saved
+  std::uint32_t stamp;     // the subpages' clock when it was last loaded or evicted
+  // By its home: the repeated word, its place in the store, or its older and newer neighbours.
+  std::array<std::uint32_t, 2> place;
+  Home home;
+  std::uint8_t run;          // the length of the run that last loaded it; 0 if none has
+  bool is_dirty : 1;         // its slot does not hold its contents
+  bool is_in_transit : 1;    // a thread is moving it, with the lock released
+  std::uint8_t returns : 2;  // how often in a row it has come back soon after its eviction
+  std::uint8_t chances : 3;  // how many turns at eviction it will be passed over
+};
+
+// The residency lock guards it.
 class SubpageTable {
  public:
-  struct Arrival {
-    Split split;
-    std::uint32_t index;
-  };
+  static constexpr SubpageId kNone = UINT32_MAX;
 
-  [[nodiscard]] bool open(std::size_t subpages_per_page) {
-    per_page_ = subpages_per_page;
-    return subpages_.grow(kMaxSplits * per_page_) && pages_.grow(kMaxSplits) &&
-           unused_.grow(kMaxSplits) && arrivals_.grow(kPlaces);
+  [[nodiscard]] bool open(std::size_t subpages_per_page, std::size_t max_splits) {
+    shift_ = std::countr_zero(subpages_per_page);
+    max_splits = std::min<std::size_t>(max_splits, kNone >> shift_);
+    return subpages_.grow(max_splits << shift_) && unused_.grow(max_splits) &&
+           pages_.grow(max_splits);
   }
 
-  std::optional<Split> claim(PageIndex page, std::size_t max_splits) {
-    if (splits_ever_ - unused_count_ >= std::min(max_splits, kMaxSplits)) return std::nullopt;
+  std::size_t per_page() const { return std::size_t{1} << shift_; }
+  std::size_t splits() const { return splits_ever_ - unused_count_; }
+  Split splits_ever() const { return splits_ever_; }
+  bool is_full() const { return splits() == pages_.size(); }
+  Split claim(PageIndex page) {
     const Split split = unused_count_ != 0 ? unused_[--unused_count_] : splits_ever_++;
-    pages_[split] = page;
+    pages_[split] = {};
+    pages_[split].page = page;
+    std::ranges::fill(subpages_of(split), Subpage{});
     return split;
   }
-  // All its subpages must be absent.
+  // None of its subpages may be in memory or in the store.
   void release(Split split) { unused_[unused_count_++] = split; }
-  Split splits_ever() const { return splits_ever_; }
-  // The page that has this entry, or had it last.
-  PageIndex page(Split split) const { return pages_[split]; }
-  std::span<Subpage> of(Split split) { return {&subpages_[split * per_page_], per_page_}; }
 
-  // Makes a subpage that is in memory the newest.
-  void enqueue(Arrival arrival) {
-    if (static_cast<std::uint16_t>(newest_ + 1) == oldest_) compact();
-    at(arrival).place = newest_;
-    arrivals_[newest_++] = arrival;
+  SplitPage& entry(Split split) { return pages_[split]; }
+  SplitPage& entry_of(SubpageId id) { return pages_[id >> shift_]; }
+  SubpageId first_id(Split split) const { return split << shift_; }
+  std::size_t index_in_page(SubpageId id) const { return id & (per_page() - 1); }
+  Subpage& operator[](SubpageId id) { return subpages_[id]; }
+  std::span<Subpage> subpages_of(Split split) { return {&subpages_[first_id(split)], per_page()}; }
+
+  // The order holds the subpages that are in memory.
+  SubpageId oldest() const { return ends_[kOlder]; }
+  SubpageId newer(SubpageId id) const { return subpages_[id].place[kNewer]; }
+  void enqueue(SubpageId id) {
+    subpages_[id].place = {ends_[kNewer], kNone};
+    link_to(ends_[kNewer], kNewer) = id;
+    ends_[kNewer] = id;
   }
-  // Takes the oldest out of the order.
-  std::optional<Arrival> dequeue() {
-    while (oldest_ != newest_) {
-      const std::uint16_t place = oldest_++;
-      if (is_current(place)) return arrivals_[place];
-    }
-    return std::nullopt;
-  }
-  // How many have arrived since this one, which is in memory.
-  std::size_t age(const Subpage& subpage) const {
-    return static_cast<std::uint16_t>(newest_ - subpage.place);
+  void dequeue(SubpageId id) {
+    const auto [older, newer] = subpages_[id].place;
+    link_to(older, kNewer) = newer;
+    link_to(newer, kOlder) = older;
   }
 
  private:
-  static constexpr std::size_t kMaxSplits = 1 << 16, kPlaces = 1 << 16;
-  static_assert(kMaxSubpages < kPlaces);
+  static constexpr std::size_t kOlder = 0, kNewer = 1;
 
-  Subpage& at(Arrival arrival) { return of(arrival.split)[arrival.index]; }
-  // A subpage that is dropped out of turn leaves a stale place in the order.
-  bool is_current(std::uint16_t place) {
-    const Subpage& subpage = at(arrivals_[place]);
-    return subpage.is_resident() && subpage.place == place;
-  }
-  void compact() {
-    const std::uint16_t end = std::exchange(newest_, oldest_);
-    for (std::uint16_t place = oldest_; place != end; ++place) {
-      if (!is_current(place)) continue;
-      at(arrivals_[place]).place = newest_;
-      arrivals_[newest_++] = arrivals_[place];
-    }
+  // Beyond the last subpage on one side lies the record of the end on the other.
+  SubpageId& link_to(SubpageId from, std::size_t side) {
+    return from == kNone ? ends_[1 - side] : subpages_[from].place[side];
   }
 
-  std::size_t per_page_ = 0;
+  int shift_ = 0;
   MappedArray<Subpage> subpages_;
-  MappedArray<PageIndex> pages_;
+  MappedArray<SplitPage> pages_;
   MappedArray<Split> unused_;
   std::size_t unused_count_ = 0;
   Split splits_ever_ = 0;
-  MappedArray<Arrival> arrivals_;
-  std::uint16_t oldest_ = 0, newest_ = 0;
+  std::array<SubpageId, 2> ends_{kNone, kNone};  // the oldest and the newest
 };
 
 }  // namespace ebbtide

@@ -1,288 +1,178 @@
 #include "residency/subpages.hpp"
 
-#include "platform/checksum.hpp"
+#include "policy/sparse_access.hpp"
 
 namespace ebbtide {
-namespace {
 
-// Limits the split pages. Each keeps a kernel page table in memory.
-constexpr std::size_t kSplitsPerFrame = 16;
-// About as many subpages as can be read in the time of one whole page.
-constexpr int kLongRun = 16;
-
-class SlotReader final : public SubpageBackend::Source {
- public:
-  SlotReader(DiskTier& disk, Backing backing, std::size_t offset, std::uint32_t sum)
-      : disk_(disk), backing_(backing), offset_(offset), sum_(sum) {}
-  Status read_into(std::span<std::byte> bytes) const override {
-    return disk_.load_part(backing_, offset_, bytes, sum_);
+bool Subpages::start() {
+  if (std::exchange(has_tried_to_start_, true)) return method_ != nullptr;
+  SubpageBackend* method = config_.max_split_pages != 0 ? backend_.start_subpages() : nullptr;
+  if (method == nullptr) return false;
+  const SubpageTraits traits = method->traits();
+  const std::size_t size = traits.takes_mappings ? config_.mapped_subpage_size : sys::page_size();
+  if (4 * size > pages_.page_size() ||
+      (traits.takes_mappings && config_.max_mapped_subpages == 0) ||
+      !table_.open(pages_.page_size() / size, config_.max_split_pages)) {
+    return false;
   }
-
- private:
-  DiskTier& disk_;
-  Backing backing_;
-  std::size_t offset_;
-  std::uint32_t sum_;
-};
-
-}  // namespace
-
-bool Subpages::open() {
-  if (backend_.subpages() == nullptr || config_.max_subpages == 0) return true;
-  max_resident_ = std::min(config_.max_subpages, kMaxSubpages);
-  bytes_each_ = config_.subpage_size + backend_.subpages()->overhead_bytes();
-  return table_.open(backend_.page_size() / config_.subpage_size);
+  // Without the addresses for a store, subpages go to the disk.
+  static_cast<void>(
+      store_.open(size, config_.max_split_pages / kSplitsPerFrame * pages_.page_size()));
+  method_ = method;
+  traits_ = traits;
+  size_ = size;
+  return true;
 }
 
 const char* Subpages::check() {
-  std::size_t resident = 0;
+  std::size_t resident = 0, splits = 0;
   for (Split split = 0; split < table_.splits_ever(); ++split) {
-    const Page& page = pages_[table_.page(split)];
-    if (page.state() != State::kSplit || page.split_index != split) continue;
-    if (page.backing.kind != Backing::Kind::kDisk) return "a split page has no slot";
-    resident += std::ranges::count_if(table_.of(split), &Subpage::is_resident);
+    const Page* page = page_with(split);
+    if (page == nullptr) continue;
+    ++splits;
+    if (page->backing.kind != Backing::Kind::kDisk) return "a split page has no slot";
+    const bool is_private = disk_.is_private(page->backing);
+    std::size_t stored = 0;
+    for (SubpageId id = table_.first_id(split); id != table_.first_id(split + 1); ++id) {
+      const Subpage& subpage = table_[id];
+      if (subpage.is_in_transit) return "a subpage is in transit, but its page is not busy";
+      if (subpage.is_dirty && (subpage.home == Home::kSlot || !is_private)) {
+        return "a dirty subpage could be lost";
+      }
+      if (subpage.home == Home::kStore && store_.at(subpage.place[0]).owner != id) {
+        return "the compressed store has lost a subpage";
+      }
+      stored += subpage.home == Home::kStore ? 1 : 0;
+      resident += subpage.is_resident() ? 1 : 0;
+    }
+    if (stored != table_.entry(split).stored) return "the stored subpages do not add up";
   }
-  const bool is_paid = resident == resident_ && resident <= capacity(frames_.subpage_frames());
-  return is_paid ? nullptr : "a subpage is not paid for";
+  if (splits != table_.splits() || resident != resident_) return "the subpages do not add up";
+  for (SubpageId id = table_.oldest(); id != SubpageTable::kNone; id = table_.newer(id)) {
+    if (!table_[id].is_resident() || resident-- == 0) return "the order of subpages is broken";
+  }
+  return resident == 0 ? nullptr : "the order has lost a subpage";
 }
 
-// A resident subpage keeps its slot too, which a job that fills its disk cannot afford.
-bool Subpages::is_worth_splitting(const Page& page) const {
-  return max_resident_ != 0 && policy_.sparse_access.should_split(page) && !pages_.is_forking() &&
-         !disk_.is_nearly_full();
+Range Subpages::range_of(SubpageId first, std::size_t count) {
+  return {pages_.address(page_of(first)) + table_.index_in_page(first) * size_, count * size_};
 }
 
-void Subpages::split_if_sparse(Page& page) {
-  assert(page.state() == State::kParked && !page.is_dirty() && !page.is_pinned());
-  if (!is_worth_splitting(page) || !disk_.is_private(page.backing) ||
-      page.backing.encoding != Encoding::kRaw)
-    return;
-  const std::optional<Split> split =
-      table_.claim(pages_.index(page), kSplitsPerFrame * frames_.count());
-  if (!split) return;
-  {
-    const Pages::Busy busy(pages_, page);
-    const std::byte* view = backend_.host_view(page.frame());
-    const Unlocked unlocked(pages_.lock());
-    std::size_t offset = 0;
-    for (Subpage& subpage : table_.of(*split)) {
-      subpage.checksum = checksum(view + offset, config_.subpage_size, offset);
-      offset += config_.subpage_size;
+Access Subpages::access_for(SubpageId id, bool is_dirty) {
+  const bool may_write = !traits_.opens_whole_page || table_.entry_of(id).is_writable;
+  return is_dirty && may_write ? Access::kWrite : Access::kRead;
+}
+
+SubpageId Subpages::id_at(const Page& page, Address address) const {
+  return table_.first_id(page.split_index) + (address - pages_.address(page)) / size_;
+}
+
+Page* Subpages::page_with(Split split) {
+  Page& page = pages_[table_.entry(split).page];
+  return page.state() == State::kSplit && page.split_index == split ? &page : nullptr;
+}
+
+void Subpages::rehome(const SubpageBatch::Item& item, const std::byte* packed) {
+  Subpage& subpage = table_[item.id];
+  if (subpage.is_resident() || item.home == Home::kMemory) subpage.stamp = clock_;
+  leave_home(item.id);
+  subpage.home = item.home;
+  subpage.checksum = item.checksum;
+  subpage.is_dirty = item.is_dirty;
+  if (item.home == Home::kMemory) {
+    ++resident_;
+    table_.enqueue(item.id);
+  } else if (item.home == Home::kWord) {
+    subpage.place = std::bit_cast<decltype(subpage.place)>(item.word);
+  } else if (item.home == Home::kStore) {
+    subpage.stamp = clock_;
+    subpage.place[0] = store_.add({item.id, item.encoding, {packed, item.packed_size}});
+    ++table_.entry_of(item.id).stored;
+  }
+}
+
+void Subpages::leave_home(SubpageId id) {
+  Subpage& subpage = table_[id];
+  if (subpage.home == Home::kMemory) {
+    table_.dequeue(id);
+    --resident_;
+  } else if (subpage.home == Home::kStore) {
+    const std::optional<SubpageId> moved = store_.remove(subpage.place[0]);
+    if (moved) table_[*moved].place[0] = subpage.place[0];
+    --table_.entry_of(id).stored;
+  }
+  subpage.home = Home::kSlot;
+}
+
+void Subpages::forget_freed(Page& page) {
+  const std::uint32_t generation = pages_.occupancy_of(page).generation;
+  if (std::exchange(page.backing.generation, generation) == generation) return;
+  const Split split = page.split_index;
+  // Nothing is known about its new owner.
+  table_.entry(split).is_used_whole = true;
+  SparseAccess::forget_evidence(page);
+  if (!disk_.is_private(page.backing)) return;
+  for (SubpageId id = table_.first_id(split); id != table_.first_id(split + 1); ++id) {
+    if (table_[id].is_resident() || table_[id].is_in_transit) continue;
+    SubpageBatch::Item zeros{};
+    zeros.id = id;
+    zeros.home = Home::kWord;
+    zeros.is_dirty = true;
+    rehome(zeros);
+  }
+}
+
+void Subpages::allow_writes(Page& page) {
+  assert(traits_.opens_whole_page && !page.is_busy());
+  table_.entry(page.split_index).is_writable = true;
+  for (Subpage& subpage : table_.subpages_of(page.split_index)) {
+    if (subpage.is_resident()) subpage.is_dirty = true;
+  }
+  pages_.mark_subpages_changed(page);
+}
+
+Status Subpages::reopen(SubpageId id, Access access) {
+  assert(table_[id].is_resident() && !table_[id].is_in_transit);
+  std::size_t count = 1;
+  if (access == Access::kWrite && !table_[id].is_dirty) {
+    count += count_writes_ahead(id);
+    for (SubpageId each = id; each != id + count; ++each) table_[each].is_dirty = true;
+    pages_.mark_subpages_changed(page_of(id));
+  }
+  return method_->reopen(range_of(id, count), access_for(id, table_[id].is_dirty));
+}
+
+// Writes that have come through several subpages are taken to go on as far again, to save faults.
+std::size_t Subpages::count_writes_ahead(SubpageId id) {
+  const std::size_t index = table_.index_in_page(id);
+  const std::size_t max_count = std::min(index, table_.per_page() - 1 - index);
+  std::size_t count = 0;
+  for (; count < max_count; ++count) {
+    const Subpage &behind = table_[id - count - 1], &ahead = table_[id + count + 1];
+    if (!behind.is_resident() || !behind.is_dirty || !ahead.is_resident() || ahead.is_in_transit) {
+      break;
     }
   }
-  frames_.keep_idle(pages_.take_frame(page));
-  pages_.mark_split(page, *split);
+  return count;
 }
 
-Status Subpages::join(Page& page) {
-  const Pages::Busy busy(pages_, page);
-  const std::span<Subpage> subpages = table_.of(page.split_index);
-  for (std::uint32_t index = 0; index < subpages.size(); ++index) {
-    for (int failures = 0; subpages[index].state == Subpage::State::kDirty;) {
-      const Status status = evict(page, index);
-      if (!status.ok() && ++failures == kAttempts) return status;
-    }
-  }
-  EBBTIDE_TRY(drop(page));
-  page.backing.checksum = 0;
-  for (const Subpage& subpage : subpages) page.backing.checksum += subpage.checksum;
-  page.backing.generation = pages_.occupancy_of(page).generation;
-  return {};
-}
-
-Status Subpages::join_all() {
-  for (Split split = 0; split < table_.splits_ever(); ++split) {
-    Page& page = pages_[table_.page(split)];
-    if (page.state() == State::kSplit) EBBTIDE_TRY(join(page));
-  }
-  return {};
+Status Subpages::seal(Page& page) {
+  pages_.mark_subpages_changed(page);
+  return method_->seal(pages_.range(page));
 }
 
 Status Subpages::drop(Page& page) {
   assert(page.state() == State::kSplit);
   EBBTIDE_TRY(pages_.vacate(page));
-  for (Subpage& subpage : table_.of(page.split_index)) {
-    if (subpage.is_resident()) --resident_;
-    subpage.state = Subpage::State::kAbsent;
-  }
-  table_.release(page.split_index);
-  page.history.sparse_touches = 0;
-  while (has_spare_frame()) frames_.release_subpage_frame();
+  method_->close_page(pages_.range(page));
+  release_entry(page.split_index);
   return {};
 }
 
-Status Subpages::hide(Page& page) {
-  pages_.mark_subpages_changed(page);
-  return backend_.subpages()->protect(pages_.range(page), Access::kNone);
-}
-
-bool Subpages::is_resident(const Page& page, Address address) {
-  return table_.of(page.split_index)[index_at(address)].is_resident();
-}
-
-bool Subpages::is_dirty(const Page& page, Address address) {
-  return table_.of(page.split_index)[index_at(address)].state == Subpage::State::kDirty;
-}
-
-Status Subpages::reopen(Page& page, Address address, Access access) {
-  const std::uint32_t index = index_at(address);
-  const bool was_dirty = is_dirty(page, address);
-  EBBTIDE_TRY(
-      backend_.subpages()->protect(range_of(page, index), was_dirty ? Access::kWrite : access));
-  if (access == Access::kWrite && !was_dirty) {
-    table_.of(page.split_index)[index].state = Subpage::State::kDirty;
-    pages_.mark_subpages_changed(page);
-  }
-  return {};
-}
-
-bool Subpages::should_join_at(Page& page, Address address) {
-  const std::uint32_t index = index_at(address);
-  const std::uint8_t run = table_.of(page.split_index)[index].run = run_before(page, index);
-  return run >= kLongRun || disk_.is_nearly_full();
-}
-
-std::uint8_t Subpages::run_before(Page& page, std::size_t index) {
-  constexpr std::size_t kRecent = 8;  // other streams' subpages may come in between
-  const std::span<Subpage> subpages = table_.of(page.split_index);
-  // A run through whole pages may be going on into this one, at either end.
-  const PageIndex neighbour = pages_.index(page) + (index == 0 ? -1 : 1);
-  if ((index == 0 || index == subpages.size() - 1) &&
-      policy_.replacement.was_just_touched(neighbour) && pages_[neighbour].has_frame() &&
-      policy_.sparse_access.page_reads_in_a_row() != 0 &&
-      pages_[neighbour].history.sparse_touches == 0) {
-    return kLongRun;
-  }
-  for (const int step : {-1, 1, -2, 2}) {
-    if (index + step >= subpages.size()) continue;
-    const Subpage& near = subpages[index + step];
-    if (near.is_resident() && table_.age(near) <= kRecent) return near.run + 1;
-  }
-  return 0;
-}
-
-Status Subpages::load(Page& page, Address address, Access access) {
-  assert(has_room() && !is_resident(page, address));
-  const std::uint32_t index = index_at(address);
-  Subpage& subpage = table_.of(page.split_index)[index];
-  const SlotReader reader(disk_, page.backing, index * config_.subpage_size, subpage.checksum);
-  ++resident_;
-  policy_.sparse_access.record_subpage_read(address);
-  if (needs_write_behind()) io_.wake_one();
-  const Pages::Busy busy(pages_, page);
-  Status status;
-  {
-    const Unlocked unlocked(pages_.lock());
-    status = backend_.subpages()->install(range_of(page, index), reader, access);
-  }
-  if (!status.ok()) {
-    --resident_;
-    return status;
-  }
-  table_.enqueue({page.split_index, index});
-  subpage.state = access == Access::kWrite ? Subpage::State::kDirty : Subpage::State::kClean;
-  pages_.mark_subpages_changed(page);
-  return {};
-}
-
-Status Subpages::evict(Page& page, std::uint32_t index) {
-  assert(page.is_busy());
-  Subpage& subpage = table_.of(page.split_index)[index];
-  const Range range = range_of(page, index);
-  pages_.mark_subpages_changed(page);
-  {
-    const Unlocked unlocked(pages_.lock());
-    if (subpage.state == Subpage::State::kDirty) {
-      EBBTIDE_TRY(backend_.subpages()->protect(range, Access::kRead));
-      EBBTIDE_TRY(disk_.save_part(page.backing, index * range.size,
-                                  {bytes_at(range.start), range.size}, subpage.checksum));
-    }
-    EBBTIDE_TRY(backend_.subpages()->remove(range));
-  }
-  subpage.state = Subpage::State::kAbsent;
-  --resident_;
-  return {};
-}
-
-// There is no progress if every resident subpage lies in a busy page.
-Status Subpages::evict_oldest(bool& progress) {
-  progress = false;
-  for (std::size_t tried = 0; tried < resident_; ++tried) {
-    const std::optional<SubpageTable::Arrival> oldest = table_.dequeue();
-    if (!oldest) break;
-    Page& page = pages_[table_.page(oldest->split)];
-    if (page.is_busy()) {
-      table_.enqueue(*oldest);
-      continue;
-    }
-    progress = true;
-    const Pages::Busy busy(pages_, page);
-    const Status status = evict(page, oldest->index);
-    if (!status.ok()) table_.enqueue(*oldest);
-    return status;
-  }
-  return {};
-}
-
-bool Subpages::may_take_frame() const {
-  const std::size_t paid = capacity(frames_.subpage_frames());
-  return paid < max_resident_ && paid == limit() && frames_.subpage_frames() < max_frames();
-}
-
-// The two thresholds make the writes come in batches.
-bool Subpages::needs_write_behind() {
-  const std::size_t allowed = limit();
-  const std::size_t spare = allowed - std::min(allowed, resident_);
-  if (spare >= allowed / 32 || may_take_frame()) {
-    is_writing_behind_ = false;
-  } else if (spare < allowed / 128) {
-    is_writing_behind_ = true;
-  }
-  return is_writing_behind_;
-}
-
-bool Subpages::should_yield() const {
-  constexpr std::size_t kLongWithoutSubpages = 32;
-  const std::size_t held = frames_.subpage_frames();
-  return held != 0 && (policy_.sparse_access.page_reads_in_a_row() > kLongWithoutSubpages ||
-                       disk_.is_nearly_full() || held > max_frames() + 1);
-}
-
-Status Subpages::shed(bool& progress) {
-  progress = has_spare_frame();
-  if (!progress) return evict_oldest(progress);
-  frames_.release_subpage_frame();
-  return {};
-}
-
-std::uint32_t Subpages::index_at(Address address) const {
-  return static_cast<std::uint32_t>(address % pages_.page_size() / config_.subpage_size);
-}
-
-Range Subpages::range_of(const Page& page, std::size_t index) const {
-  return {pages_.address(page) + index * config_.subpage_size, config_.subpage_size};
-}
-
-bool Subpages::has_spare_frame() const {
-  return frames_.subpage_frames() != 0 && resident_ <= capacity(frames_.subpage_frames() - 1);
-}
-
-std::size_t Subpages::capacity(std::size_t frames) const {
-  return frames * pages_.page_size() / bytes_each_;
-}
-
-// How many subpages may be in memory, given the frames that pay and the mappings that are left.
-std::size_t Subpages::limit() const {
-  constexpr std::int64_t kFewest = 16;  // several threads' instructions must get their operands
-  return std::min({capacity(frames_.subpage_frames()), max_resident_,
-                   static_cast<std::size_t>(std::max(frames_.units_left(), kFewest))});
-}
-
-// Whole pages keep the floor and an eighth of the frames, for streams that run at the same time.
-std::size_t Subpages::max_frames() const {
-  const std::size_t allowed = frames_.count() + std::max(frames_.allowance(), std::int64_t{0});
-  const std::size_t unpinned = allowed - std::min(allowed, pages_.pinned_count());
-  return std::max<std::size_t>(unpinned - std::min(unpinned, config_.floor + unpinned / 8), 1);
+void Subpages::release_entry(Split split) {
+  for (SubpageId id = table_.first_id(split); id != table_.first_id(split + 1); ++id)
+    leave_home(id);
+  table_.release(split);
 }
 
 }  // namespace ebbtide

@@ -1,89 +1,84 @@
-// Small pages, for where large ones thrash. A column walk or a random gather uses a few bytes of
-// each page that it reads. Such a page is *split* when it is evicted: it keeps its slot, and comes
-// back one subpage at a time. A run through its subpages, a pin or a fork *joins* it again.
+// Small pages, for where large ones thrash. A page may be *split* when it is evicted. Its subpages
+// then come back, and leave again, by themselves. A run through them, a pin or a fork *joins* it.
+// This class knows where each subpage's contents are. SubpageSaver and SubpageLoader move them.
 //
-// Invariants: subpage frames pay for every resident subpage. A split page has a private slot.
+// Invariants: a split page has a slot, which is private if any of its subpages is dirty. A subpage
+// that can be written is dirty. A page with a subpage in transit is busy.
 //
-// Every call needs the residency lock. Those that split, load, evict or join release it meanwhile.
+// Every call needs the residency lock unless it says otherwise, and none releases it.
 #pragma once
 
-#include "policy/policy.hpp"
-#include "residency/frames.hpp"
-#include "residency/io_signal.hpp"
+#include "pages/pages.hpp"
+#include "platform/checksum.hpp"
+#include "residency/config.hpp"
 #include "residency/subpage_table.hpp"
-#include "storage/storage.hpp"
+#include "storage/compressed_store.hpp"
 
 namespace ebbtide {
 
 class Subpages {
  public:
-  Subpages(const ResidencyConfig& config, Pages& pages, Policy& policy, Frames& frames,
-           DiskTier& disk, IoSignal& io, Backend& backend)
-      : config_(config),
-        pages_(pages),
-        policy_(policy),
-        frames_(frames),
-        disk_(disk),
-        io_(io),
-        backend_(backend) {}
-  [[nodiscard]] bool open();
+  Subpages(const ResidencyConfig& config, Pages& pages, DiskTier& disk, Backend& backend)
+      : config_(config), pages_(pages), disk_(disk), backend_(backend) {}
+  // False if pages cannot be split. Nothing is set up until the first call.
+  bool start();
   const char* check();
 
+  // These need no lock, once started and for a busy page.
+  SubpageBackend& method() const { return *method_; }
+  const SubpageTraits& traits() const { return traits_; }
+  std::size_t size() const { return size_; }
+  Page& page_of(SubpageId id) { return pages_[table_.entry_of(id).page]; }
+  Range range_of(SubpageId first, std::size_t count = 1);
+  // The access that a resident subpage has, unless it is sealed.
+  Access access_for(SubpageId id, bool is_dirty);
+
+  SubpageTable& table() { return table_; }
+  const CompressedStore& store() const { return store_; }
+  SubpageId id_at(const Page& page, Address address) const;
+  // The page that has this entry now, or null.
+  Page* page_with(Split split);
+  // It includes those that are being loaded.
   std::size_t resident() const { return resident_; }
+  void count_loads(std::int64_t change) { resident_ += change; }
+  std::size_t mapped_units() const { return traits_.takes_mappings ? resident_ : table_.splits(); }
+  // The clock counts the subpages that have been loaded or stored.
+  std::uint32_t age(const Subpage& subpage) const { return clock_ - subpage.stamp; }
+  void advance_clock(std::size_t subpages) { clock_ += subpages; }
 
-  bool is_worth_splitting(const Page& page) const;
-  // For a page that is parked, clean, and neither busy nor pinned. Its frame may become idle.
-  void split_if_sparse(Page& page);
-  // These three take split pages that are not busy to absent. drop() forgets what dirty subpages
-  // held, and the others save it.
-  Status join(Page& page);
-  Status join_all();
+  // Records that the item's contents are now where it says. `packed` is read for the store.
+  void rehome(const SubpageBatch::Item& item, const std::byte* packed = nullptr);
+  // For a clean subpage in the store.
+  void forget_copy(SubpageId id) { leave_home(id); }
+  // If the page has been freed since the last call, forgets the subpages that are out of memory.
+  // Call it before any subpage enters or leaves memory, so that none of a new owner's is among
+  // them.
+  void forget_freed(Page& page);
+  // For a backend that opens whole pages, and a page that is not busy.
+  void allow_writes(Page& page);
+  // For a resident subpage that is not in transit.
+  Status reopen(SubpageId id, Access access);
+  Status seal(Page& page);
+  // Takes a page with no subpage in transit to absent, and forgets what only its subpages held.
   Status drop(Page& page);
-  // Makes every subpage inaccessible. The next fault on a resident one opens it again.
-  Status hide(Page& page);
-
-  // The steps of a fault at `address`, in a split page that is not busy.
-  bool is_resident(const Page& page, Address address);
-  bool is_dirty(const Page& page, Address address);
-  Status reopen(Page& page, Address address, Access access);
-  // For an absent subpage. True if it continues a long run, or the disk cannot afford subpages.
-  bool should_join_at(Page& page, Address address);
-  bool has_room() const { return resident_ < limit(); }
-  Status load(Page& page, Address address, Access access);
-
-  // Making room. `progress` says whether a call achieved anything.
-  bool may_take_frame() const;
-  bool is_over_limit() const { return resident_ > limit(); }
-  // Whether the I/O threads should evict subpages now, so that later faults find room.
-  bool needs_write_behind();
-  Status evict_oldest(bool& progress);
-  // Whether subpages, rather than whole pages, should be the next to give up memory.
-  bool should_yield() const;
-  // One step towards releasing a subpage frame.
-  Status shed(bool& progress);
+  void release_entry(Split split);
 
  private:
-  std::uint32_t index_at(Address address) const;
-  Range range_of(const Page& page, std::size_t index) const;
-  std::uint8_t run_before(Page& page, std::size_t index);
-  Status evict(Page& page, std::uint32_t index);
-  bool has_spare_frame() const;
-  std::size_t capacity(std::size_t frames) const;
-  std::size_t limit() const;
-  std::size_t max_frames() const;
+  void leave_home(SubpageId id);
+  std::size_t count_writes_ahead(SubpageId id);
 
   const ResidencyConfig& config_;
   Pages& pages_;
-  Policy& policy_;
-  Frames& frames_;
   DiskTier& disk_;
-  IoSignal& io_;
   Backend& backend_;
+  bool has_tried_to_start_ = false;
+  SubpageBackend* method_ = nullptr;
+  SubpageTraits traits_{};
+  std::size_t size_ = kChecksumBlock;
   SubpageTable table_;
-  std::size_t max_resident_ = 0;
-  std::size_t bytes_each_ = 1;  // with the backend's overhead
+  CompressedStore store_;
   std::size_t resident_ = 0;
-  bool is_writing_behind_ = false;
+  std::uint32_t clock_ = 0;
 };
 
 }  // namespace ebbtide

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "storage/shuffle.hpp"
-
 namespace ebbtide {
 namespace {
 
@@ -14,19 +12,9 @@ constexpr std::size_t kWriteSize = 512 * kKiB;
 constexpr std::size_t kSampleParts = 4, kSamplePart = 4 * kKiB;
 constexpr std::size_t kSampleSize = kSampleParts * kSamplePart;
 
-Codec codec_of(Encoding encoding) {
-  return encoding == Encoding::kLz4 || encoding == Encoding::kShuffledLz4 ? Codec::kLz4
-                                                                          : Codec::kZstd;
-}
-
-bool is_shuffled(Encoding encoding) {
-  return encoding == Encoding::kShuffledLz4 || encoding == Encoding::kShuffledZstd;
-}
-
 // The time to compress some data, write it, read it back and expand it.
 double round_trip_time(std::size_t stored_bytes, double disk_nanoseconds_per_byte,
                        sys::Nanoseconds compression_time) {
-  constexpr double kWithDecompression = 1.4;  // both codecs expand much faster than they compress
   return 2 * static_cast<double>(stored_bytes) * disk_nanoseconds_per_byte +
          kWithDecompression * static_cast<double>(compression_time);
 }
@@ -40,15 +28,13 @@ void Compressor::load_codecs(std::size_t page_size, Compression mode) {
   codecs_.load();
   for (Workspace& workspace : compressors_) {
     const std::size_t output = kWriteSize + chunk_size_ + kDiskBlock + sizeof(ChunkSizes);
-    if (!codecs_.open_for_compression(workspace.codec) || !workspace.chunk.grow(chunk_size_) ||
+    if (!workspace.coder.open_for_encoding(codecs_, chunk_size_) ||
         !workspace.output.grow(output)) {
       return;
     }
   }
   for (Workspace& workspace : decompressors_) {
-    if (!codecs_.open_for_decompression(workspace.codec) || !workspace.chunk.grow(chunk_size_)) {
-      return;
-    }
+    if (!workspace.coder.open_for_decoding(codecs_, chunk_size_)) return;
   }
   mode_ = mode;
 }
@@ -86,9 +72,9 @@ Compressor::Workspace& Compressor::lock_one(Workspaces& workspaces, std::size_t 
 // A method is skipped if it is usually slower than the disk even at a ratio of four. Now and then
 // each is tried anyway, to keep its time current.
 bool Compressor::is_worth_a_trial(std::size_t method, std::size_t page_number) const {
-  if (codecs_.version(codec_of(kEncodings[method])) == nullptr) return false;
+  if (!can_encode(codecs_, kEncodings[method])) return false;
   if (mode_ == Compression::kAlways) return page_number % kEncodings.size() == method;
-  const double disk = file_.nanoseconds_per_byte();
+  const double disk = file_.speed().nanoseconds_per_byte();
   return page_number % 16 == 0 ||
          round_trip_time(kSampleSize / 4, disk, sample_times_[method].value()) <
              round_trip_time(kSampleSize, disk, 0);
@@ -102,7 +88,7 @@ std::optional<Encoding> Compressor::choose(const std::byte* page, std::size_t pa
     const std::size_t middle = (2 * part + 1) * page_size_ / (2 * kSampleParts);
     std::memcpy(sample + part * kSamplePart, page + round_down(middle, kSamplePart), kSamplePart);
   }
-  const double disk = file_.nanoseconds_per_byte();
+  const double disk = file_.speed().nanoseconds_per_byte();
   // A small gain is not worth the processor time, which the program may need.
   double best_time = 0.8 * round_trip_time(kSampleSize, disk, 0);
   std::optional<Encoding> best;
@@ -124,13 +110,8 @@ std::optional<Encoding> Compressor::choose(const std::byte* page, std::size_t pa
 // Returns the stored size, which equals the chunk's own only if the chunk is stored as it is.
 std::size_t Compressor::encode(Encoding encoding, std::span<const std::byte> from, std::byte* to,
                                Workspace& workspace) const {
-  std::span<const std::byte> input = from;
-  if (is_shuffled(encoding)) {
-    shuffle_bytes(from.data(), workspace.chunk.data(), from.size());
-    input = {workspace.chunk.data(), from.size()};
-  }
   const std::size_t size =
-      codecs_.compress(codec_of(encoding), workspace.codec, input, {to, from.size() - 1});
+      ebbtide::encode(codecs_, workspace.coder, encoding, from, {to, from.size() - 1});
   if (size != 0) return size;
   std::memcpy(to, from.data(), from.size());
   return from.size();
@@ -179,14 +160,9 @@ bool Compressor::expand(std::byte* page, const Backing& backing, Workspace& work
     std::byte* const place = page + chunk * chunk_size_;
     if (sizes[chunk] == chunk_size_) {
       std::memmove(place, page + end, chunk_size_);
-    } else if (!codecs_.decompress(codec_of(backing.encoding), workspace.codec,
-                                   {page + end, sizes[chunk]},
-                                   {workspace.chunk.data(), chunk_size_})) {
+    } else if (!decode(codecs_, workspace.coder, backing.encoding, {page + end, sizes[chunk]},
+                       {place, chunk_size_})) {
       return false;
-    } else if (is_shuffled(backing.encoding)) {
-      unshuffle_bytes(workspace.chunk.data(), place, chunk_size_);
-    } else {
-      std::memcpy(place, workspace.chunk.data(), chunk_size_);
     }
   }
   return true;

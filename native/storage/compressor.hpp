@@ -10,9 +10,8 @@
 
 #include <optional>
 
-#include "pages/page.hpp"
 #include "platform/median.hpp"
-#include "storage/codecs.hpp"
+#include "storage/encoding.hpp"
 #include "storage/spill_file.hpp"
 
 namespace ebbtide {
@@ -22,6 +21,8 @@ class Compressor {
   explicit Compressor(SpillFile& file) : file_(file) {}
   // Until this has returned, no page is compressed.
   void load_codecs(std::size_t page_size, Compression mode);
+  // Null until then.
+  const Codecs* codecs() const { return mode_ == Compression::kNever ? nullptr : &codecs_; }
 
   // Sets the backing's encoding and size if it has written the page, and else leaves it raw.
   Status save(const std::byte* page, Backing& backing);
@@ -29,15 +30,12 @@ class Compressor {
   Status load(std::byte* page, const Backing& backing);
 
  private:
-  static constexpr std::array kEncodings{Encoding::kLz4, Encoding::kShuffledLz4, Encoding::kZstd,
-                                         Encoding::kShuffledZstd};
   static constexpr std::size_t kLargestChunk = 64 * kKiB, kMaxChunks = 1024;
   using ChunkSizes = std::array<std::uint32_t, kMaxChunks>;
 
   struct Workspace {
     Mutex lock;
-    CodecWorkspace codec;
-    MappedArray<std::byte> chunk;
+    Coder coder;
     MappedArray<std::byte> output;  // only for compression
   };
   // Each compressor takes most of a megabyte from the budget once it is used, so there are few.

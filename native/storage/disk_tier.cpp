@@ -1,7 +1,6 @@
 #include "storage/disk_tier.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "platform/checksum.hpp"
 
@@ -23,12 +22,12 @@ void DiskTier::release(const Backing& backing) {
   if (account_.is_valid()) account_.ledger().release_slot(account_.index(), backing.place);
 }
 
-Status DiskTier::save(Frame frame, SaveOptions options, Backing& backing) {
+Status DiskTier::save(Frame frame, bool is_fork_shared, Backing& backing) {
   const std::size_t size = backend_.page_size();
   // Direct I/O from a fork-shared frame would make the kernel copy it, and so double its memory.
-  if (const std::byte* view = options.is_fork_shared ? nullptr : backend_.host_view(frame)) {
+  if (const std::byte* view = is_fork_shared ? nullptr : backend_.host_view(frame)) {
     backing.checksum = scan_time_.time([&] { return checksum(view, size); });
-    if (!options.is_for_subpages) EBBTIDE_TRY(save_encoded(view, backing));
+    EBBTIDE_TRY(save_encoded(view, backing));
     return backing.encoding == Encoding::kRaw ? file_.write(backing.place, 0, view, size)
                                               : Status{};
   }
@@ -63,47 +62,31 @@ Status DiskTier::load(Frame frame, const Backing& backing) {
 // If the backing stays raw, the caller must still write the page.
 Status DiskTier::save_encoded(const std::byte* view, Backing& backing) {
   if (compression() == Compression::kNever) return {};
-  constexpr std::size_t kWord = sizeof backing.repeated_word;
-  if (std::memcmp(view, view + kWord, backend_.page_size() - kWord) == 0) {
+  if (const std::optional<std::uint64_t> word = repeated_word({view, backend_.page_size()})) {
     backing.encoding = Encoding::kRepeatedWord;
-    std::memcpy(&backing.repeated_word, view, kWord);
+    backing.repeated_word = *word;
   } else {
     EBBTIDE_TRY(compressor_.save(view, backing));
   }
-  if (backing.encoding != Encoding::kRaw) {
-    count_unmoved(account_.ledger().totals().spill_written_bytes, backing);
-  }
+  if (backing.encoding != Encoding::kRaw) count_unmoved(true, backend_.page_size() - backing.bytes);
   return {};
 }
 
 Status DiskTier::load_encoded(std::byte* view, const Backing& backing) {
   if (backing.encoding == Encoding::kRepeatedWord) {
-    std::fill_n(reinterpret_cast<std::uint64_t*>(view),
-                backend_.page_size() / sizeof backing.repeated_word, backing.repeated_word);
+    repeat_word(backing.repeated_word, {view, backend_.page_size()});
   } else {
     EBBTIDE_TRY(compressor_.load(view, backing));
   }
-  count_unmoved(account_.ledger().totals().spill_read_bytes, backing);
+  count_unmoved(false, backend_.page_size() - backing.bytes);
   return {};
 }
 
-// The spill file has counted the bytes that it moved. The job's figures are in whole pages.
-void DiskTier::count_unmoved(Tally& traffic, const Backing& backing) {
-  const auto saved = static_cast<std::int64_t>(backend_.page_size() - backing.bytes);
-  traffic += saved;
-  account_.ledger().totals().compression_saved_bytes += saved;
-}
-
-Status DiskTier::save_part(const Backing& backing, std::size_t offset,
-                           std::span<const std::byte> part, std::uint32_t& sum) {
-  sum = checksum(part.data(), part.size(), offset);
-  return file_.write(backing.place, offset, part.data(), part.size());
-}
-
-Status DiskTier::load_part(const Backing& backing, std::size_t offset, std::span<std::byte> part,
-                           std::uint32_t sum) {
-  EBBTIDE_TRY(file_.read(backing.place, offset, part.data(), part.size()));
-  return checksum(part.data(), part.size(), offset) == sum ? Status{} : Status{Failure::kChecksum};
+void DiskTier::count_unmoved(bool was_written, std::size_t bytes) {
+  JobTotals& totals = account_.ledger().totals();
+  const auto saved = static_cast<std::int64_t>(bytes);
+  (was_written ? totals.spill_written_bytes : totals.spill_read_bytes) += saved;
+  totals.compression_saved_bytes += saved;
 }
 
 bool DiskTier::is_private(const Backing& backing) const {

@@ -19,27 +19,29 @@ class DiskTier final : public Tier {
 
   bool reserve(Backing& backing) override;
   void release(const Backing& backing) override;
-  Status save(Frame frame, SaveOptions options, Backing& backing) override;
+  Status save(Frame frame, bool is_fork_shared, Backing& backing) override;
   Status load(Frame frame, const Backing& backing) override;
-
-  // The same for one subpage, whose checksum the caller keeps.
-  Status save_part(const Backing& backing, std::size_t offset, std::span<const std::byte> part,
-                   std::uint32_t& sum);
-  Status load_part(const Backing& backing, std::size_t offset, std::span<std::byte> part,
-                   std::uint32_t sum);
 
   // Whether the page is on the disk in a slot that no other process holds.
   bool is_private(const Backing& backing) const;
   bool is_nearly_full() const;
+  // Of the whole job.
+  std::size_t claimed_bytes() const {
+    return account_.ledger().totals().slots.claimed * backend_.page_size();
+  }
+  SpillFile& file() { return file_; }
+  const DiskSpeed& speed() const { return file_.speed(); }
+  const Codecs* codecs() const { return compressor_.codecs(); }
+  Compression compression() const { return account_.ledger().settings().compression; }
+  // The job's figures count contents at their full size, and apart from that what was not moved.
+  void count_unmoved(bool was_written, std::size_t bytes);
   Descriptor& descriptor() { return file_.descriptor(); }
   // The processor time that one pass over a page takes, as the checksums show it.
   sys::Nanoseconds scan_time() const { return scan_time_.value(); }
 
  private:
-  Compression compression() const { return account_.ledger().settings().compression; }
   Status save_encoded(const std::byte* view, Backing& backing);
   Status load_encoded(std::byte* view, const Backing& backing);
-  void count_unmoved(Tally& traffic, const Backing& backing);
 
   Backend& backend_;
   Account& account_;

@@ -30,7 +30,7 @@ class HostCache final : public Tier {
   }
   void release(const Backing& backing) override { free_entries_[free_count_++] = backing.place; }
 
-  Status save(Frame frame, SaveOptions, Backing& backing) override {
+  Status save(Frame frame, bool, Backing& backing) override {
     return backend_.copy_out(frame, 0, bytes_at(backing.place), backing.bytes);
   }
   Status load(Frame frame, const Backing& backing) override {

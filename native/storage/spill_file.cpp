@@ -18,11 +18,7 @@ Status SpillFile::open() {
     EBBTIDE_TRY(status_of(file_.open(settings.spill_path.data(), O_RDWR), Failure::kLedger));
   }
   file_.advise(0, 0, POSIX_FADV_RANDOM);
-  struct stat found{};
-  EBBTIDE_TRY(status_of(file_.stat(found), Failure::kLedger));
-  device_ = found.st_dev;
-  inode_ = found.st_ino;
-  return {};
+  return status_of(file_.identify(identity_), Failure::kLedger);
 }
 
 Status SpillFile::write(Slot slot, std::size_t offset, const std::byte* from, std::size_t size) {
@@ -47,13 +43,38 @@ Status SpillFile::read(Slot slot, std::size_t offset, std::byte* to, std::size_t
   return status_of(leave_page_cache(at, size, false), Failure::kSpillRead);
 }
 
+Status SpillFile::transfer_parts(AsyncIo& io, bool writes, std::span<AsyncIo::Transfer> parts) {
+  const std::int64_t page = account_.ledger().settings().page_size;
+  JobTotals& totals = account_.ledger().totals();
+  if (parts.size() > 1 && direct_) {
+    if (writes) {
+      EBBTIDE_TRY(check_ownership());
+      EBBTIDE_TRY(allocate_through(
+          std::ranges::max(parts, {}, &AsyncIo::Transfer::position).position / page));
+    }
+    const sys::Nanoseconds start = sys::now();
+    const int under_way = speed_.begin_transfer();
+    io.run(file_, writes, parts);
+    speed_.end_transfer(under_way, 0, 0);
+    record_transfer(totals, sys::now() - start);
+  }
+  for (const AsyncIo::Transfer& part : parts) {
+    const auto slot = static_cast<Slot>(part.position / page);
+    if (part.is_done) {
+      (writes ? totals.spill_written_bytes : totals.spill_read_bytes) +=
+          static_cast<std::int64_t>(part.size);
+    } else {
+      EBBTIDE_TRY(writes ? write(slot, part.position % page, part.bytes, part.size)
+                         : read(slot, part.position % page, part.bytes, part.size));
+    }
+  }
+  return {};
+}
+
 // The program can close our descriptors by a raw system call that we do not see. Then the number
 // may be the user's file, or our slots another process's. Checksums protect the reads from that.
 Status SpillFile::check_ownership() {
-  struct stat found{};
-  const bool ours = file_.stat(found) == 0 && found.st_dev == device_ && found.st_ino == inode_ &&
-                    account_.is_valid();
-  return ours ? Status{} : Status{Failure::kLedger, EBADF};
+  return file_.is(identity_) && account_.is_valid() ? Status{} : Status{Failure::kLedger, EBADF};
 }
 
 // Writes that extend a file take turns and fragment it, so it is allocated ahead. It grows by

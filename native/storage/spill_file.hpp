@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ledger/account.hpp"
+#include "platform/async_io.hpp"
 #include "storage/disk_speed.hpp"
 
 namespace ebbtide {
@@ -14,14 +15,16 @@ class SpillFile {
 
   Status write(Slot slot, std::size_t offset, const std::byte* from, std::size_t size);
   Status read(Slot slot, std::size_t offset, std::byte* to, std::size_t size);
-
-  Descriptor& descriptor() { return file_; }
-  double nanoseconds_per_byte() const { return speed_.nanoseconds_per_byte(); }
-
- private:
+  // Reads or writes all the parts, with as many under way at once as the kernel allows.
+  Status transfer_parts(AsyncIo& io, bool writes, std::span<AsyncIo::Transfer> parts);
   std::int64_t position(std::int64_t slot) const {
     return slot * account_.ledger().settings().page_size;
   }
+
+  Descriptor& descriptor() { return file_; }
+  const DiskSpeed& speed() const { return speed_; }
+
+ private:
   Status check_ownership();
   Status allocate_through(Slot slot);
   template <class Call>
@@ -32,8 +35,7 @@ class SpillFile {
   Descriptor file_;
   DiskSpeed speed_;
   std::atomic<bool> direct_{false};
-  std::uint64_t device_ = 0;
-  std::uint64_t inode_ = 0;
+  FileIdentity identity_;
 };
 
 }  // namespace ebbtide

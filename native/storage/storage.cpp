@@ -43,12 +43,12 @@ Status Storage::fill(Frame frame, Backing source) {
   return backend_.copy_in(frame, 0, bytes_at(source.place), source.bytes);
 }
 
-Status Storage::save(Page& page, bool is_for_subpages) {
+Status Storage::save(Page& page) {
   assert(page.state() == State::kParked && page.is_dirty());
   const Pages::Busy busy(pages_, page);
   Status status;
   for (int attempt = 0; attempt < 2; ++attempt) {
-    status = try_to_save(page, {page.is_fork_shared(), is_for_subpages});
+    status = try_to_save(page);
     if (status.ok()) break;
     // The disk may be full. Dead processes may hold slots, and so may pages that are in memory.
     account_.ledger().reap(account_.index());
@@ -57,7 +57,7 @@ Status Storage::save(Page& page, bool is_for_subpages) {
   return status;
 }
 
-Status Storage::try_to_save(Page& page, SaveOptions options) {
+Status Storage::try_to_save(Page& page) {
   Backing backing = page.backing;
   if (backing.kind != Backing::Kind::kCaller && !cache_.reserve(backing) &&
       !disk_.reserve(backing)) {
@@ -65,10 +65,11 @@ Status Storage::try_to_save(Page& page, SaveOptions options) {
   }
   Tier* const tier = tier_of(backing);
   const Frame frame = page.frame();
+  const bool is_fork_shared = page.is_fork_shared();
   Status status;
   {
     const Unlocked unlocked(pages_.lock());
-    status = tier != nullptr ? tier->save(frame, options, backing)
+    status = tier != nullptr ? tier->save(frame, is_fork_shared, backing)
                              : backend_.copy_out(frame, 0, bytes_at(backing.place), backing.bytes);
   }
   if (status.ok()) {

@@ -27,7 +27,7 @@ class Storage {
   // Fills the frame with what a busy page shows now, which is a loan or a fork-shared frame.
   Status copy_visible_contents(const Page& page, Frame frame);
   // Makes a parked, dirty page clean. The page leaves its queue, even if this fails.
-  Status save(Page& page, bool is_for_subpages = false);
+  Status save(Page& page);
 
   // Leaves the page with no backing.
   void release(Backing& backing);
@@ -41,7 +41,7 @@ class Storage {
   // Null for a backing that is in no tier.
   Tier* tier_of(const Backing& backing);
   Status fill(Frame frame, Backing source);
-  Status try_to_save(Page& page, SaveOptions options);
+  Status try_to_save(Page& page);
   bool drop_a_resident_copy();
 
   Pages& pages_;

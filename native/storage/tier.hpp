@@ -5,11 +5,6 @@
 
 namespace ebbtide {
 
-struct SaveOptions {
-  bool is_fork_shared = false;
-  bool is_for_subpages = false;  // parts of the copy will be read and written by themselves
-};
-
 // All calls are signal-safe.
 class Tier {
  public:
@@ -18,7 +13,7 @@ class Tier {
   virtual void release(const Backing& backing) = 0;
 
   // These two are called without it, from any thread, for a parked frame.
-  virtual Status save(Frame frame, SaveOptions options, Backing& backing) = 0;
+  virtual Status save(Frame frame, bool is_fork_shared, Backing& backing) = 0;
   virtual Status load(Frame frame, const Backing& backing) = 0;
 
  protected:

@@ -4,7 +4,6 @@ from enum import IntEnum
 # These are described in native/ledger/protocol.hpp.
 HUGE_PAGE: int
 JOB_VARIABLE: str
-MAX_SUBPAGES: int
 SMALLEST_MANAGED: int
 SMALLEST_MEDIUM: int
 STOPPED_PREFIX: str
@@ -45,6 +44,14 @@ class EventKind(IntEnum):
 def codec_versions() -> dict[str, str | None]:
     """By the name of the library. None for one that does not load."""
 
+class SubpageMethod(enum.Enum):
+    USERFAULTFD = 0
+    GUARDS = 1
+    MAPPINGS = 2
+
+def find_subpage_method(best: SubpageMethod) -> SubpageMethod:
+    """The first that works in this process, from `best` on."""
+
 class Compression(enum.Enum):
     NEVER = 0
     IF_FASTER = 1
@@ -62,8 +69,10 @@ class JobSettings:
     slots: int
     shares: int
     numa_node: int
-    subpage_size: int
-    max_subpages: int
+    mapped_subpage_size: int
+    max_mapped_subpages: int
+    best_subpage_method: SubpageMethod
+    splits_regardless: bool
     max_unpinned_frames: int
     max_transfer_pin_bytes: int
     shortest_round: int

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstring>
 
+#include "backend/host/mapping.hpp"
+
 namespace ebbtide {
 namespace {
 
@@ -30,13 +32,6 @@ long reserve(std::size_t size, std::size_t claim) {
   }
   return result;
 }
-
-int protection_for(Access access) {
-  if (access == Access::kNone) return PROT_NONE;
-  return access == Access::kWrite ? sys::kReadWrite : PROT_READ;
-}
-
-Status mapping(long result) { return status_of(result, Failure::kMapping); }
 
 }  // namespace
 
@@ -94,19 +89,19 @@ Status HostBackend::park(Frame frame, Address page) {
 
 Status HostBackend::protect(Frame frame, Address page, Access access) {
   if (frames_[frame].access == access) return {};
-  EBBTIDE_TRY(protect(range_at(page), access));
+  EBBTIDE_TRY(protect_range(range_at(page), access));
   frames_[frame].access = access;
   return {};
 }
 
 Status HostBackend::vacate(Address page) {
   if (!reserved_) return mapping(sys::unmap(bytes_at(page), page_size()));
-  return remove(range_at(page));
+  return mapping(sys::map_zeros_over(range_at(page), PROT_NONE));
 }
 
 bool HostBackend::lend_zeros(Address page) { return map_anonymous(page, PROT_READ).ok(); }
 
-Status HostBackend::hand_to_kernel(Range range) { return protect(range, Access::kWrite); }
+Status HostBackend::hand_to_kernel(Range range) { return protect_range(range, Access::kWrite); }
 
 Status HostBackend::prepare(Frame frame, bool zeroed) {
   EBBTIDE_TRY(protect(frame, parking_address(frame), Access::kWrite));
@@ -150,24 +145,15 @@ void HostBackend::release_spare_mappings() {
   if (!spare.empty()) sys::unmap(bytes_at(spare.start), spare.size);
 }
 
-Status HostBackend::install(Range subpage, const Source& source, Access access) {
-  const long start = sys::map({0, subpage.size}, sys::kReadWrite, sys::kLazyZeros);
-  EBBTIDE_TRY(mapping(start));
-  const Range staged{static_cast<Address>(start), subpage.size};
-  Status status = bind(staged);
-  if (status.ok()) status = source.read_into({bytes_at(staged.start), staged.size});
-  if (status.ok() && access != Access::kWrite) status = protect(staged, access);
-  if (status.ok()) status = mapping(sys::move(staged, subpage.start));
-  if (!status.ok()) sys::unmap(bytes_at(staged.start), staged.size);
+void HostBackend::open_subpages(SubpageMethod best) {
+  if (reserved_) subpages_.open(best, space_, page_size(), config_.numa_node);
+}
+
+Status HostBackend::open_for_subpages(Address page, SubpageBackend& method) {
+  Status status = method.open_page(range_at(page));
+  if (status.ok()) status = bind(range_at(page));
+  if (!status.ok()) reserve_hole(page);
   return status;
-}
-
-Status HostBackend::protect(Range subpage, Access access) {
-  return mapping(sys::protect(subpage, protection_for(access)));
-}
-
-Status HostBackend::remove(Range subpage) {
-  return mapping(sys::map_zeros_over(subpage, PROT_NONE));
 }
 
 Status HostBackend::move(Address from, Address to) {

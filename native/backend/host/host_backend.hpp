@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/backend.hpp"
+#include "backend/host/host_subpages.hpp"
 #include "platform/mapped_array.hpp"
 
 namespace ebbtide {
@@ -15,10 +16,13 @@ struct HostConfig {
   bool may_go_unreserved = false;  // under `ulimit -v`; for at most one backend in a process
 };
 
-class HostBackend final : public Backend, private SubpageBackend {
+class HostBackend final : public Backend {
  public:
   ~HostBackend() override;
   Status open(const HostConfig& config);
+  // For an owner that may split pages.
+  void open_subpages(SubpageMethod best);
+  HostSubpages& subpages() { return subpages_; }
 
   Range space() const override { return space_; }
   std::size_t page_size() const override { return config_.page_size; }
@@ -41,15 +45,11 @@ class HostBackend final : public Backend, private SubpageBackend {
   void hold_spare_mappings() override;
   void release_spare_mappings() override;
 
-  SubpageBackend* subpages() override { return reserved_ ? this : nullptr; }
+  SubpageBackend* start_subpages() override { return reserved_ ? &subpages_.start() : nullptr; }
+  Status open_for_subpages(Address page, SubpageBackend& method) override;
+  void after_fork_in_child() override { subpages_.reopen_in_child(); }
 
  private:
-  Status install(Range subpage, const Source& source, Access access) override;
-  Status protect(Range subpage, Access access) override;
-  Status remove(Range subpage) override;
-  // The records of its mapping, and of the hole beside it.
-  std::size_t overhead_bytes() const override { return 768; }
-
   struct FrameRecord {
     Frame next_unused;
     Access access;
@@ -71,6 +71,7 @@ class HostBackend final : public Backend, private SubpageBackend {
   Range space_;
   Range spare_mappings_;
   bool reserved_ = false;
+  HostSubpages subpages_;
   MappedArray<FrameRecord> frames_;
   Frame frames_ever_ = 0;
   Frame first_unused_ = kNoFrame;

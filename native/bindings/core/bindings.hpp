@@ -16,6 +16,7 @@ inline void require(Status status) {
 }
 
 void bind_codecs(nanobind::module_& module);
+void bind_subpages(nanobind::module_& module);
 void bind_constants(nanobind::module_& module);
 void bind_ledger(nanobind::module_& module);
 void bind_journal(nanobind::module_& module);

@@ -51,7 +51,6 @@ void bind_constants(nb::module_& module) {
   module.attr("SMALLEST_MANAGED") = kSmallestManaged;
   module.attr("SMALLEST_MEDIUM") = kSmallestMedium;
   module.attr("HUGE_PAGE") = kHugePage;
-  module.attr("MAX_SUBPAGES") = kMaxSubpages;
   bind_event_kinds(module);
   bind_job_reference(module);
 }

@@ -2,6 +2,7 @@
 
 NB_MODULE(_core, module) {
   ebbtide::bindings::bind_codecs(module);
+  ebbtide::bindings::bind_subpages(module);
   ebbtide::bindings::bind_constants(module);
   ebbtide::bindings::bind_ledger(module);
   ebbtide::bindings::bind_journal(module);

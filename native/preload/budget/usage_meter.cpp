@@ -16,8 +16,8 @@ void lower_by(Tally& tally, std::int64_t amount) {
   }
 }
 
-std::int64_t frame_bytes() {
-  return static_cast<std::int64_t>(engine().residency.stats().frame_bytes);
+std::int64_t anonymous_frame_bytes(const ResidencyStats& stats) {
+  return static_cast<std::int64_t>(stats.frame_bytes - stats.shared_bytes);
 }
 
 }  // namespace
@@ -38,17 +38,19 @@ void UsageMeter::reset_in_child() {
   const auto usage = sys::read_memory_usage(file_);
   if (!usage) return;
   growth_of_shared_memory(usage->mapped_bytes);
-  inherited_bytes_ = usage->anonymous_bytes - frame_bytes();
+  inherited_bytes_ = usage->anonymous_bytes - anonymous_frame_bytes(engine().residency.stats());
   raise_to(engine().residency.row().forked_bytes, inherited_bytes_);
 }
 
 bool UsageMeter::measure() {
   Row& row = engine().residency.row();
-  const std::int64_t frames_before = frame_bytes();
+  const std::int64_t frames_before = anonymous_frame_bytes(engine().residency.stats());
   const auto usage = sys::read_memory_usage(file_);
   if (!usage) return false;
-  const std::int64_t frames_after = frame_bytes();
-  std::int64_t growth = growth_of_shared_memory(usage->mapped_bytes);
+  const ResidencyStats stats = engine().residency.stats();
+  const std::int64_t frames_after = anonymous_frame_bytes(stats);
+  std::int64_t growth =
+      growth_of_shared_memory(usage->mapped_bytes - static_cast<std::int64_t>(stats.shared_bytes));
   engine().ledger.totals().shared_memory_added += growth;
   // The kernel's figure includes the frames, so it is of no use if they changed much meanwhile.
   const auto [fewer, more] = std::minmax(frames_before, frames_after);

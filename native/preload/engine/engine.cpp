@@ -31,13 +31,17 @@ Status Engine::open(const JobReference& job) {
   EBBTIDE_TRY(ledger.open(job.path, job.inode));
   EBBTIDE_TRY(open_backend(backend, settings()));
   EBBTIDE_TRY(fork_mark.set());
-  EBBTIDE_TRY(residency.open({.serves_faults = true,
-                              .floor = kFloorFrames,
-                              .ceiling = settings().max_unpinned_frames,
-                              .host_cache = {},
-                              .measures_fault_gaps = true,
-                              .subpage_size = settings().subpage_size,
-                              .max_subpages = settings().max_subpages}));
+  EBBTIDE_TRY(
+      residency.open({.serves_faults = true,
+                      .floor = kFloorFrames,
+                      .ceiling = settings().max_unpinned_frames,
+                      .host_cache = {},
+                      .measures_fault_gaps = true,
+                      .max_split_pages = kSplitsPerFrame * settings().max_budget / page_size(),
+                      .mapped_subpage_size = settings().mapped_subpage_size,
+                      .max_mapped_subpages = settings().max_mapped_subpages,
+                      .splits_regardless = settings().splits_regardless}));
+  backend.open_subpages(settings().best_subpage_method);
   if (settings().tracing) start_prediction();
   if (!residency.promises().open(backend.space(), page_size())) return {Failure::kMapping, ENOMEM};
   return {};

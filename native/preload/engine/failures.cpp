@@ -39,7 +39,7 @@ void explain(Text& line, Status status) {
       break;
     case Failure::kLedger:
       line << "a process cannot reach the job's spill file and accounts: " << Errno{status.error}
-           << ". It needs three descriptors of its own, and a job may have "
+           << ". It needs four descriptors of its own, and a job may have "
            << std::uint64_t{settings.rows} << " paging processes.";
       break;
     default:

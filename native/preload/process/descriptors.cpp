@@ -11,9 +11,9 @@
 namespace ebbtide::preload {
 namespace {
 
-std::array<Descriptor*, 3> ours() {
-  return {&engine().ledger.file(), &engine().residency.spill_file(),
-          &budget_monitor().usage_file()};
+std::array<Descriptor*, 4> ours() {
+  return {&engine().ledger.file(), &engine().residency.spill_file(), &budget_monitor().usage_file(),
+          &engine().backend.subpages().descriptor()};
 }
 
 Descriptor* ours_at(int number) {
@@ -26,8 +26,8 @@ Descriptor* ours_at(int number) {
 
 }  // namespace
 
-std::array<int, 3> own_descriptors() {
-  std::array numbers{-1, -1, -1};
+std::array<int, 4> own_descriptors() {
+  std::array numbers{-1, -1, -1, -1};
   if (has_joined()) std::ranges::transform(ours(), numbers.begin(), &Descriptor::number);
   std::ranges::sort(numbers);
   return numbers;

@@ -6,7 +6,7 @@
 namespace ebbtide::preload {
 
 // In ascending order. Each is -1 if it is not open, as in a process that has not joined.
-std::array<int, 3> own_descriptors();
+std::array<int, 4> own_descriptors();
 
 // The number to give the kernel in the program's name. For one of ours it is -1, so that the call
 // fails as if the descriptor were not open.

@@ -51,6 +51,7 @@ def run_checks(request: Request) -> Iterator[Finding]:
     yield disk.check_space(directory, limit)
     yield disk.check_speed(directory)
     yield disk.check_compression(_core.codec_versions())
+    yield machine.check_subpages()
     yield check_round_trip(directory, node)
 
 

@@ -7,17 +7,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import ebbtide
+from ebbtide import _core
 from ebbtide._base.console import UsageError
 from ebbtide._base.procfs import PROC, read_counter, read_text
 from ebbtide._base.sizes import format_size
 from ebbtide._doctor.finding import Finding
 from ebbtide._launcher.preload import find_preload_library
+from ebbtide._system.capabilities import best_subpage_method
 from ebbtide._system.limits import MemoryLimits
 from ebbtide._system.numa_nodes import Node
 
 _HUGE_PAGE_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _SYSTEM_PRELOAD = Path("/etc/ld.so.preload")
 _COMPATIBLE_ALLOCATORS = re.compile("jemalloc|tcmalloc|mimalloc")
+_SUBPAGE_METHODS = {
+    _core.SubpageMethod.USERFAULTFD: "by userfaultfd",
+    _core.SubpageMethod.GUARDS: "by guard markers, since userfaultfd is not available",
+    _core.SubpageMethod.MAPPINGS: "by mappings, since userfaultfd and guard markers are not available",
+}
 _MALLOC_TOOLS = re.compile(r"lib[ahlt]san|libhwasan|heaptrack|memray|tbbmalloc_proxy|hugetlbfs")
 
 
@@ -59,6 +66,11 @@ def check_huge_pages(mode_file: Path = _HUGE_PAGE_MODE, proc: Path = PROC) -> Fi
     else:
         return Finding.ok("huge pages", f"on ({mode[1]})")
     return Finding.warning("huge pages", "off, so moving a page takes longer", remedy)
+
+
+def check_subpages() -> Finding:
+    method = _core.find_subpage_method(best_subpage_method())
+    return Finding.ok("subpages", _SUBPAGE_METHODS[method])
 
 
 def check_overcommit(proc: Path = PROC) -> Finding:

@@ -14,7 +14,7 @@ from ebbtide._launcher.mapping_census import MappingCensus
 from ebbtide._launcher.meter import JobMeter
 from ebbtide._launcher.paused import PausedProcesses
 from ebbtide._system import geometry
-from ebbtide._system.capabilities import probe_capabilities
+from ebbtide._system.capabilities import best_subpage_method, probe_capabilities
 from ebbtide._system.limits import CgroupLimit
 from ebbtide._tracing.events import microseconds_now
 
@@ -81,7 +81,10 @@ class Job:
         settings.shares = _SPARE_SHARES + 2 * budget // self.page_size
         settings.numa_node = -1 if numa_node is None else numa_node
         settings.tracing = tracing
-        settings.subpage_size, settings.max_subpages = geometry.subpages_for(budget, self.page_size)
+        settings.mapped_subpage_size, settings.max_mapped_subpages = geometry.mapped_subpages_for(
+            budget, self.page_size
+        )
+        settings.best_subpage_method = best_subpage_method()
         settings.capabilities = probe_capabilities()
         settings.journals_path = os.fsencode(self.journals_path)
         settings.spill_path = os.fsencode(_path_for_children(self._spill.fileno()))
@@ -226,6 +229,7 @@ def _apply_torture_settings(settings: _core.JobSettings) -> None:
     settings.shares = _SPARE_SHARES
     settings.max_unpinned_frames = 1024
     settings.max_transfer_pin_bytes = 0
+    settings.splits_regardless = True
     settings.shortest_round = _core.LONGEST_ROUND_NANOSECONDS // 5
     settings.evicts_at_each_allocation = settings.spills_to_page_cache = True
 

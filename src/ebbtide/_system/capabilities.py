@@ -18,6 +18,11 @@ def probe_capabilities() -> _core.Capabilities:
     return _core.Capabilities(_measure_fill_rate(), _timers_spare_system_calls())
 
 
+def best_subpage_method() -> _core.SubpageMethod:
+    """The first method that a job's processes try. Tests rule out the better ones."""
+    return _core.SubpageMethod[os.environ.get("_EBBTIDE_SUBPAGES", "userfaultfd").upper()]
+
+
 def _measure_fill_rate() -> int:
     """Returns the bytes per microsecond that all processors together can first touch."""
     # The first round may wait for a hypervisor, or for the kernel to find a huge page.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ebbtide._base.procfs import PROC, read_text
 from ebbtide._base.sizes import GIB, KIB, MIB
-from ebbtide._core import HUGE_PAGE, MAX_SUBPAGES
+from ebbtide._core import HUGE_PAGE
 
 _DEFAULT_MAPPING_LIMIT = 65530
 _PROGRAM_MAPPINGS = 12000
@@ -31,10 +31,10 @@ def page_size_for(budget: int) -> int:
     return page_size
 
 
-def subpages_for(budget: int, page_size: int) -> tuple[int, int]:
-    """Returns the size of a subpage, and how many fit in the mappings that whole pages leave."""
+def mapped_subpages_for(budget: int, page_size: int) -> tuple[int, int]:
+    """For subpages that take mappings, returns their size and how many whole pages leave room for."""
     spare = mapping_limit() - 2 * budget // page_size - _PROGRAM_MAPPINGS
-    max_count = min(max(spare // 2, 0), MAX_SUBPAGES)
+    max_count = max(spare // 2, 0)
     size = os.sysconf("SC_PAGE_SIZE")
     while 2 * size * max_count <= budget and 2 * size <= min(_LARGEST_SUBPAGE, page_size // 4):
         size *= 2

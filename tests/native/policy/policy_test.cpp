@@ -1,4 +1,7 @@
 #include "policy/fault_rate.hpp"
+#include "policy/run_length.hpp"
+#include "policy/store_share.hpp"
+#include "policy/stride.hpp"
 #include "support/parts.hpp"
 
 namespace ebbtide {
@@ -64,6 +67,48 @@ TEST_CASE("a thread keeps its pages while it faults, and for one turn afterwards
   CHECK((guard.protects(1) && !guard.protects(2)));
   guard.begin_fault(&second, 2, 1001 + kTurn, kTurn);
   CHECK((!guard.protects(1) && guard.protects(2)));
+}
+
+TEST_CASE("a stride is followed past the steps that were read ahead, and lost at a jump") {
+  Stride stride;
+  Address address = kGiB;
+  for (int miss = 0; miss < 6; ++miss) {
+    stride.record_miss(address -= (stride.depth() + 1) * 72000UL);
+  }
+  CHECK(stride.is_certain());
+  CHECK(stride.ahead(3) == address - 3 * 72000UL);
+  stride.record_miss(address + 8);
+  CHECK(stride.depth() == 0);
+}
+
+TEST_CASE("runs grow only while all that go on side by side would fit") {
+  CHECK(RunLength::growth(10, 1000) == 4);
+  CHECK(RunLength::growth(400, 1000) == 1);
+  CHECK(RunLength::growth(900, 1000) == 0);
+  RunLength length;
+  for (int miss = 0; miss < 1000; ++miss) length.record_miss(miss % 2 == 0, 20);
+  CHECK(length.first(128) == 16);
+  for (int miss = 0; miss < 1000; ++miss) length.record_miss(miss % 8 == 0, 20);
+  CHECK(length.first(128) == 1);
+}
+
+TEST_CASE("the store's share follows what it saves") {
+  constexpr std::size_t kMemory = 16 * kMiB;
+  const auto settled_limit = [](int hits_in_ten, double saved_time) {
+    StoreShare share;
+    for (int miss = 0; miss < 4000; ++miss) {
+      const StoreUse use{kMemory, share.limit(kMemory), 4 * kMemory};
+      if (miss % 10 < hits_in_ten) {
+        share.record_hit(64 * kKiB, saved_time, use);
+      } else {
+        share.record_disk_read(64 * kKiB, 100, use);
+      }
+    }
+    return share.limit(kMemory);
+  };
+  CHECK(settled_limit(6, 80) == 13 * kMiB);
+  CHECK(settled_limit(0, 80) == 1 * kMiB);
+  CHECK(settled_limit(10, -20) == 1 * kMiB);
 }
 
 }  // namespace

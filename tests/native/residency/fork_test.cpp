@@ -35,7 +35,7 @@ bool work_as_child(Pager& pager) {
 
 TEST_CASE("a shared frame that one holder has saved is not kept by the other" *
           doctest::skip(!TracedChild::is_allowed())) {
-  Pager pager(kFrames, 0, 1024, 0);
+  Pager pager(kFrames, {.splits = false});
   const Range all = pager.pages(0, 16);
   pager.engine.occupancy().occupy(all);
   REQUIRE(write_pages(pager, all, 1));
@@ -57,7 +57,7 @@ TEST_CASE("a shared frame that one holder has saved is not kept by the other" *
 }
 
 TEST_CASE("shared frames are given up when they take too many mappings") {
-  Pager pager(64, 0, 1024, 0);
+  Pager pager(64, {.splits = false});
   const Range all = pager.pages(0, 48);
   pager.engine.occupancy().occupy(all);
   REQUIRE(write_pages(pager, all, 1));
@@ -72,7 +72,7 @@ TEST_CASE("shared frames are given up when they take too many mappings") {
 
 TEST_CASE("a child that is killed at any system call costs its parent no byte and no slot" *
           doctest::skip(!TracedChild::is_allowed())) {
-  Pager pager(kFrames, 0, 1024, 0);
+  Pager pager(kFrames, {.splits = false});
   const Range all = pager.pages(0, kPages);
   pager.engine.occupancy().occupy(all);
   int calls = 0;

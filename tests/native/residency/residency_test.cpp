@@ -102,8 +102,9 @@ TEST_CASE("zeros take no frame until written, and clean pages are written once")
 }
 
 TEST_CASE("a column walk splits its pages, and a pin or a run joins them") {
+  const SubpageMethod method = each_method();
   if (4 * sys::page_size() > kPagerPage) return;
-  Pager pager(32);
+  Pager pager(32, {.method = method});
   Toucher toucher(pager);
   const Range block = pager.pages(0, 96);
   pager.engine.occupancy().occupy(block);
@@ -136,7 +137,7 @@ TEST_CASE("a column walk splits its pages, and a pin or a run joins them") {
 }
 
 TEST_CASE("a column walk goes on in whole pages when the disk has no room for subpages") {
-  Pager pager(32, 0, 72);
+  Pager pager(32, {.slots = 72});
   Toucher toucher(pager);
   const Range block = pager.pages(0, 96);
   pager.engine.occupancy().occupy(block);
@@ -147,7 +148,7 @@ TEST_CASE("a column walk goes on in whole pages when the disk has no room for su
 
 TEST_CASE("a random gather keeps its memory while subpages are written behind") {
   if (4 * sys::page_size() > kPagerPage) return;
-  Pager pager(32, 0, 1024, 4096);
+  Pager pager(32, {.method = each_method(), .max_mapped_subpages = 4096});
   Toucher toucher(pager);
   const Range block = pager.pages(0, 96);
   pager.engine.occupancy().occupy(block);
@@ -194,8 +195,9 @@ class Interceptor {
 bool is_transfer(long call) { return call == SYS_pread64 || call == SYS_pwrite64; }
 
 TEST_CASE("a block that is freed while its page is busy gives up every slot") {
+  const SubpageMethod method = each_method();
   for (const bool in_subpages : {false, 4 * sys::page_size() <= kPagerPage}) {
-    Pager pager(32);
+    Pager pager(32, {.method = method});
     Toucher toucher(pager);
     const Range block = pager.pages(0, 96);
     pager.engine.occupancy().occupy(block);
@@ -233,9 +235,20 @@ void offer_nonsense(Pager& pager, std::mt19937_64& random) {
   journal.drain(events);
 }
 
+PagerOptions each_kind_of_paging() {
+  PagerOptions options{.io_threads = 2};
+  SUBCASE("as use decides") {}
+  SUBCASE("split and stored regardless") {
+    options.splits_regardless = true;
+    options.compression = Compression::kAlways;
+    options.method = each_method();
+  }
+  return options;
+}
+
 TEST_CASE("threads lose no update, whatever is freed, pinned, zeroed, split or planned") {
   constexpr std::size_t kThreads = 4, kOwnPages = 30;
-  Pager pager(24, 2);
+  Pager pager(24, each_kind_of_paging());
   REQUIRE(pager.engine.start_prediction(nullptr, false).ok());
   Mutex pool_lock;
   const Range common = pager.pages(kThreads * kOwnPages, 40);
@@ -250,7 +263,7 @@ TEST_CASE("threads lose no update, whatever is freed, pinned, zeroed, split or p
     const auto forget = [&](Range range) {
       model.erase(model.lower_bound(range.start), model.lower_bound(range.end()));
     };
-    for (int step = 0; step < 6000; ++step) {
+    for (int step = 0; step < 3000; ++step) {
       const Range own = pager.pages(thread * kOwnPages + random() % kOwnPages, 1);
       const Address page =
           random() % 2 == 0 ? own.start : common.start + random() % 40 * kPagerPage;
@@ -295,8 +308,9 @@ TEST_CASE("threads lose no update, whatever is freed, pinned, zeroed, split or p
 }
 
 TEST_CASE("a failed mapping, read or write loses nothing, in whole pages or in subpages") {
+  const SubpageMethod method = each_method();
   if (4 * sys::page_size() > kPagerPage) return;
-  Pager pager(32);
+  Pager pager(32, {.method = method});
   Toucher toucher(pager);
   const Range block = pager.pages(0, 96);
   pager.engine.occupancy().occupy(block);
@@ -309,7 +323,8 @@ TEST_CASE("a failed mapping, read or write loses nothing, in whole pages or in s
     for (int nth = 0; nth < 40; ++nth) {
       int calls_left = nth, failures_left = nth % 2 == 0 ? 1 : 6;
       const Interceptor interceptor([&](long call) {
-        const bool maps = call == SYS_mmap || call == SYS_mremap || call == SYS_mprotect;
+        const bool maps = call == SYS_mmap || call == SYS_mremap || call == SYS_mprotect ||
+                          call == SYS_ioctl || call == SYS_madvise;
         return !((maps || is_transfer(call)) && calls_left-- <= 0 && failures_left-- > 0);
       });
       while (failures_left > 0) {
@@ -333,8 +348,9 @@ TEST_CASE("a failed mapping, read or write loses nothing, in whole pages or in s
 }
 
 TEST_CASE("a damaged slot is refused, in whole pages or in subpages") {
+  const SubpageMethod method = each_method();
   for (const bool in_subpages : {false, 4 * sys::page_size() <= kPagerPage}) {
-    Pager pager(32);
+    Pager pager(32, {.method = method});
     Toucher toucher(pager);
     const Range block = pager.pages(0, 96);
     pager.engine.occupancy().occupy(block);

@@ -38,7 +38,6 @@ Status with_page(Pager& pager, std::size_t page, Access access, Use use) {
 
 struct Compressed {
   Compressed() {
-    pager.engine.load_codecs();
     pager.engine.occupancy().occupy(pager.pages(0, kPages));
     for (std::size_t page = 0; page < kPages; ++page) {
       const auto fill = [&](void* to) { std::memcpy(to, contents_of(page).data(), kPagerPage); };
@@ -60,7 +59,7 @@ struct Compressed {
     return refused;
   }
 
-  Pager pager{16, 0, 1024, 200, Compression::kAlways};
+  Pager pager{16, {.splits = false, .compression = Compression::kAlways}};
 };
 
 TEST_CASE_FIXTURE(Compressed, "every kind of contents comes back from every encoding") {

@@ -18,17 +18,36 @@ namespace ebbtide {
 
 inline constexpr std::size_t kPagerPage = 128 * kKiB;
 
+// Runs the calling test once for each. One that this kernel lacks falls back to the next.
+inline SubpageMethod each_method() {
+  SubpageMethod method = SubpageMethod::kMappings;
+  SUBCASE("userfaultfd") { method = SubpageMethod::kUserfaultfd; }
+  SUBCASE("guards") { method = SubpageMethod::kGuards; }
+  SUBCASE("mappings") {}
+  return method;
+}
+
+struct PagerOptions {
+  int io_threads = 0;
+  std::uint32_t slots = 1024;
+  bool splits = true;
+  bool splits_regardless = false;
+  SubpageMethod method = SubpageMethod::kMappings;
+  std::size_t max_mapped_subpages = 200;
+  Compression compression = Compression::kNever;
+  bool uses_direct_io = false;
+};
+
 struct Pager {
-  explicit Pager(std::size_t frames, int io_threads = 0, std::uint32_t slots = 1024,
-                 std::size_t max_subpages = 200, Compression compression = Compression::kNever) {
+  explicit Pager(std::size_t frames, PagerOptions options = {}) {
     JobSettings settings;
     settings.max_budget = static_cast<std::int64_t>(frames * kPagerPage);
     settings.page_size = kPagerPage;
-    settings.compression = compression;
+    settings.compression = options.compression;
     settings.rows = 3;
-    settings.slots = slots;
+    settings.slots = options.slots;
     settings.shares = static_cast<std::uint32_t>(2 * frames);
-    settings.spills_to_page_cache = true;
+    settings.spills_to_page_cache = !options.uses_direct_io;
     ("/proc/self/fd/" + std::to_string(fileno(spill))).copy(settings.spill_path.data(), 63);
     REQUIRE(ledger.create(settings).ok());
     REQUIRE(backend.open({.page_size = kPagerPage, .space_bytes = kGiB, .max_frames = 1024}).ok());
@@ -37,10 +56,14 @@ struct Pager {
                        .floor = 8,
                        .host_cache = {},
                        .measures_fault_gaps = true,
-                       .subpage_size = sys::page_size(),
-                       .max_subpages = 4 * sys::page_size() <= kPagerPage ? max_subpages : 0})
+                       .max_split_pages = options.splits ? kSplitsPerFrame * frames : 0,
+                       .mapped_subpage_size = sys::page_size(),
+                       .max_mapped_subpages = options.max_mapped_subpages,
+                       .splits_regardless = options.splits_regardless})
                 .ok());
-    for (int count = 0; count < io_threads; ++count)
+    backend.open_subpages(options.method);
+    engine.load_codecs();
+    for (int count = 0; count < options.io_threads; ++count)
       threads.emplace_back([this] { engine.run_io_thread(); });
   }
   ~Pager() {
@@ -54,6 +77,9 @@ struct Pager {
   }
   std::size_t read_bytes() const { return ledger.totals().spill_read_bytes; }
   std::size_t written_bytes() const { return ledger.totals().spill_written_bytes; }
+  std::size_t moved_bytes() const {
+    return read_bytes() + written_bytes() - ledger.totals().compression_saved_bytes;
+  }
   std::string verdict() {
     const char* fault = engine.check();
     return fault == nullptr ? "sound" : fault;

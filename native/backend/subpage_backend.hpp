@@ -1,0 +1,50 @@
+// Memory that can be mapped in *subpages*, smaller than a page.
+//
+// A *run* is one or more neighbouring subpages of one page. Any thread may call without a lock, but
+// never two for the same subpage. All calls are signal-safe.
+#pragma once
+
+#include <cstdint>
+
+#include "base/status.hpp"
+#include "base/units.hpp"
+
+namespace ebbtide {
+
+enum class Access : std::uint8_t { kRead, kWrite, kNone };
+
+struct SubpageTraits {
+  std::size_t overhead_bytes;  // the kernel's own memory for each subpage
+  // Whether each subpage can take a mapping. Otherwise only each split page does.
+  bool takes_mappings = false;
+  // Whether allowing writes to one subpage allows them to all of its page, from then on.
+  bool opens_whole_page = false;
+  bool is_shared_memory = false;  // as the kernel counts it
+};
+
+class SubpageBackend {
+ public:
+  virtual SubpageTraits traits() const = 0;
+
+  // Readies an absent page. Every touch of it still faults, even if this fails.
+  virtual Status open_page(Range page) = 0;
+  // Call it once the page has been vacated.
+  virtual void close_page(Range) {}
+
+  // Fills absent subpages so that no thread sees part of one. `installed` is how many bytes that
+  // worked for, even after a failure.
+  virtual Status install(Range run, const std::byte* from, Access access,
+                         std::size_t& installed) = 0;
+  // Makes every write to the page fault, and perhaps every read.
+  virtual Status seal(Range page) = 0;
+  // Seals resident subpages likewise, and then copies them.
+  virtual Status seal_and_copy(Range run, std::byte* to) = 0;
+  // For resident subpages, sealed or not.
+  virtual Status reopen(Range run, Access access) = 0;
+  virtual Status remove(Range run) = 0;
+
+ protected:
+  ~SubpageBackend() = default;
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,47 @@
+// The kernel's own asynchronous I/O, which starts many transfers with one call. It needs no thread
+// and no descriptor, and containers allow it where they refuse io_uring.
+#pragma once
+
+#include <linux/aio_abi.h>
+
+#include <array>
+#include <span>
+
+#include "platform/descriptor.hpp"
+
+namespace ebbtide {
+
+// Signal-safe. One thread at a time uses an instance.
+class AsyncIo {
+ public:
+  static constexpr std::size_t kMaxTransfers = 128;
+  struct Transfer {
+    std::byte* bytes;
+    std::size_t size;
+    std::int64_t position;
+    bool is_done;
+  };
+
+  AsyncIo() = default;
+  AsyncIo(const AsyncIo&) = delete;
+  AsyncIo& operator=(const AsyncIo&) = delete;
+  ~AsyncIo();
+  static bool is_supported();
+
+  // Returns once none is under way. Those that are not done have failed, come up short or never
+  // started, and the caller makes them in the ordinary way.
+  void run(Descriptor& file, bool writes, std::span<Transfer> transfers);
+  // Keeps a file that never becomes readable open, whatever happens to its descriptors, until this
+  // is destroyed or the process ends. The instance is of no other use afterwards.
+  [[nodiscard]] bool hold_open(Descriptor& file);
+  // In the child of a fork, which does not inherit the kernel's side.
+  void forget() { context_ = 0; }
+
+ private:
+  bool open(std::size_t transfers);
+
+  aio_context_t context_ = 0;
+  bool is_refused_ = false;
+};
+
+}  // namespace ebbtide
