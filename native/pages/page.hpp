@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <bitset>
 #include <cstdint>
 
 #include "backend/backend.hpp"
@@ -38,6 +39,8 @@ struct Backing {
   std::uint64_t place;
   Encoding encoding = Encoding::kRaw;
   std::uint64_t repeated_word = 0;
+  // For a slot: the equal parts of the page that have been zeroed since it was written.
+  std::bitset<512> zeroed_parts{};
 
   // Memory that the engine does not own stays valid when the page is freed or written.
   bool is_external() const { return kind == Kind::kCaller || kind == Kind::kFile; }

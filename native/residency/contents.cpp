@@ -19,6 +19,7 @@ Status Residency::zero(Range range) {
       page.backing = {Backing::Kind::kZeros, pages.occupancy_of(page).generation, 0, 0, 0};
       continue;
     }
+    if (zero_without_reading(page, part)) continue;
     pages.add_pin(page);
     Status status = loader.make_accessible(page, Access::kWrite);
     if (status.ok()) {
@@ -29,6 +30,16 @@ Status Residency::zero(Range range) {
     EBBTIDE_TRY(status);
   }
   return {};
+}
+
+// Allocators give back parts of pages that they have long left alone.
+bool Residency::zero_without_reading(Page& page, Range part) {
+  if (!config.serves_faults) return false;
+  const bool is_done = page.state() == State::kSplit
+                           ? subpages.zero(page, part)
+                           : page.state() == State::kAbsent && storage.zero_in_slot(page, part);
+  if (is_done) pages.promises().note_write(part.start);
+  return is_done;
 }
 
 Status Residency::discard(Range range) {

@@ -113,13 +113,27 @@ void Subpages::forget_freed(Page& page) {
   SparseAccess::forget_evidence(page);
   if (!disk_.is_private(page.backing)) return;
   for (SubpageId id = table_.first_id(split); id != table_.first_id(split + 1); ++id) {
-    if (table_[id].is_resident() || table_[id].is_in_transit) continue;
-    SubpageBatch::Item zeros{};
-    zeros.id = id;
-    zeros.home = Home::kWord;
-    zeros.is_dirty = true;
-    rehome(zeros);
+    if (!table_[id].is_resident() && !table_[id].is_in_transit) make_zeros(id);
   }
+}
+
+void Subpages::make_zeros(SubpageId id) {
+  SubpageBatch::Item zeros{};
+  zeros.id = id;
+  zeros.home = Home::kWord;
+  zeros.is_dirty = true;
+  rehome(zeros);
+}
+
+bool Subpages::zero(Page& page, Range range) {
+  assert(!page.is_busy());
+  if ((range.start | range.size) % size_ != 0 || !disk_.is_private(page.backing)) return false;
+  forget_freed(page);
+  pages_.mark_subpages_changed(page);
+  if (!method_->remove(range).ok()) return false;
+  const SubpageId first = id_at(page, range.start);
+  for (SubpageId id = first; id != first + range.size / size_; ++id) make_zeros(id);
+  return true;
 }
 
 void Subpages::allow_writes(Page& page) {

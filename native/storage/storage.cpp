@@ -1,6 +1,7 @@
 #include "storage/storage.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 namespace ebbtide {
 
@@ -24,6 +25,7 @@ Status Storage::load(Page& page, Frame frame) {
   assert(page.is_busy());
   if (!pages_.has_valid_backing(page)) release(page.backing);
   EBBTIDE_TRY(fill(frame, page.backing));
+  if (page.backing.zeroed_parts.any()) release(page.backing);
   pages_.give_frame(page, frame);
   return {};
 }
@@ -38,9 +40,27 @@ Status Storage::copy_visible_contents(const Page& page, Frame frame) {
 Status Storage::fill(Frame frame, Backing source) {
   const Unlocked unlocked(pages_.lock());
   EBBTIDE_TRY(backend_.prepare(frame, source.kind == Backing::Kind::kZeros));
-  if (Tier* tier = tier_of(source)) return tier->load(frame, source);
+  if (Tier* tier = tier_of(source)) {
+    EBBTIDE_TRY(tier->load(frame, source));
+    for (std::size_t part = 0; part < source.zeroed_parts.size(); ++part) {
+      if (!source.zeroed_parts[part]) continue;
+      std::memset(backend_.host_view(frame) + part * part_size(), 0, part_size());
+    }
+    return {};
+  }
   if (!source.is_external()) return {};
   return backend_.copy_in(frame, 0, bytes_at(source.place), source.bytes);
+}
+
+bool Storage::zero_in_slot(Page& page, Range range) {
+  const std::size_t offset = range.start - pages_.address(page);
+  if (page.backing.kind != Backing::Kind::kDisk || (offset | range.size) % part_size() != 0) {
+    return false;
+  }
+  for (std::size_t at = offset; at != offset + range.size; at += part_size()) {
+    page.backing.zeroed_parts[at / part_size()] = true;
+  }
+  return true;
 }
 
 Status Storage::save(Page& page) {

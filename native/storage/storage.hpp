@@ -26,6 +26,9 @@ class Storage {
   Status load(Page& page, Frame frame);
   // Fills the frame with what a busy page shows now, which is a loan or a fork-shared frame.
   Status copy_visible_contents(const Page& page, Frame frame);
+  // Zeroes part of an absent page of host memory without reading it. False if the page is not in a
+  // slot, or the range is not aligned.
+  [[nodiscard]] bool zero_in_slot(Page& page, Range range);
   // Makes a parked, dirty page clean. The page leaves its queue, even if this fails.
   Status save(Page& page);
 
@@ -40,6 +43,7 @@ class Storage {
  private:
   // Null for a backing that is in no tier.
   Tier* tier_of(const Backing& backing);
+  std::size_t part_size() const { return pages_.page_size() / Backing{}.zeroed_parts.size(); }
   Status fill(Frame frame, Backing source);
   Status try_to_save(Page& page);
   bool drop_a_resident_copy();

@@ -167,6 +167,29 @@ TEST_CASE("a freed page that is in use again is not read" * doctest::skip(kCanno
   CHECK(split.holds(kept));
 }
 
+TEST_CASE("part of an evicted page is zeroed without a read" * doctest::skip(kCannotSplit)) {
+  SplitBlock split(20, 10, {.method = each_method()});
+  std::mt19937_64 random(1);
+  for (const bool is_split : {true, false}) {
+    if (is_split) {
+      REQUIRE(split.scatter(50, random));
+    } else {
+      REQUIRE(split.pager.engine.offload(split.block).ok());
+    }
+    const std::size_t before = split.pager.read_bytes();
+    for (Address page = split.block.start; page < split.block.end(); page += kPagerPage) {
+      const Range part{page + random() % 8 * sys::page_size(),
+                       (1 + random() % 8) * sys::page_size()};
+      REQUIRE(split.pager.engine.zero(part).ok());
+      std::fill_n(&split.word_at(part.start), part.size / kWord, 0);
+    }
+    CHECK(split.pager.read_bytes() == before);
+    CHECK(split.holds_all());
+    REQUIRE(split.pager.engine.offload(split.block).ok());
+    CHECK(split.holds_all());
+  }
+}
+
 TEST_CASE("both sides of a fork go on in subpages, each with its own contents" *
           doctest::skip(kCannotSplit)) {
   SplitBlock split(64, 60, {.method = each_method(), .compression = Compression::kAlways});
