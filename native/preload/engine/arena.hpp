@@ -14,6 +14,13 @@ inline constinit std::atomic<std::size_t> arena_size{0};
 // Smaller blocks are left to the next allocator. It is SIZE_MAX if there is no job to join.
 inline constinit std::atomic<std::size_t> smallest_managed{SIZE_MAX};
 
+// Written once, by the library's constructor.
+inline constinit std::atomic<bool> covers_every_call{false};
+
+// Whether every system call of every thread is safe on paged memory, wherever it is made. Only then
+// may anonymous mappings and small blocks be paged.
+inline bool pages_all_memory() { return covers_every_call.load(std::memory_order_relaxed); }
+
 inline Range arena() {
   const std::size_t size = arena_size.load(std::memory_order_acquire);
   return {arena_start.load(std::memory_order_relaxed), size};

@@ -3,6 +3,9 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
+#include <string_view>
+
 #include "ledger/ledger.hpp"
 #include "ledger/protocol.hpp"
 #include "preload/engine/arena.hpp"
@@ -22,6 +25,8 @@ void prepare_for_job(const JobReference& job) {
   install_signal_handlers();
   register_thread();
   install_fork_handlers();
+  const char* wish = std::getenv("_EBBTIDE_PAGE_ALL");
+  covers_every_call = wish != nullptr && std::string_view(wish) == "on";
   smallest_managed = job.smallest_managed;
 }
 
