@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median, median_low
 
@@ -24,6 +23,7 @@ from runs import (
     MIB,
     Run,
     RunFailed,
+    alternate,
     compile_c,
     print_table,
     run,
@@ -31,14 +31,16 @@ from runs import (
     spread,
     verdict,
 )
+from targets import SUBPAGE_BACKENDS, TARGETS, Targets
+from traffic import SLOW_DISK_RATE, Learned, learned_traffic
 
 from ebbtide._planning.simulator import Simulator
 from ebbtide._system.disk_speed import measure_disk
 from ebbtide._system.spill_dir import choose_spill_dir
-from ebbtide._tracing.trace_file import Sample, Trace
+from ebbtide._tracing.trace_file import Trace
 
 CANNOT_CAP = 77
-PARTS = ("headline", "capped", "plenty", "tracing", "patterns", "pairs")
+PARTS = ("headline", "capped", "plenty", "tracing", "patterns", "pairs", "targets")
 
 # For each workload, its budgets in MiB, with the highest acceptable ratio to stock.
 BUDGETS: dict[str, dict[int, float | None]] = {
@@ -50,7 +52,6 @@ BUDGETS: dict[str, dict[int, float | None]] = {
 # The headline is each workload's middle budget.
 HEADLINE_BUDGETS = {name: median_low(budgets) for name, budgets in BUDGETS.items() if budgets}
 SLOW_DISK = ("arrays", 480)
-SLOW_DISK_RATE = 250e6
 MAX_OVER_BELADY = 1.15
 PATTERN_BUDGET = 256
 # A cost of a few percent is lost in the noise of a workload's usual two to five steps.
@@ -62,14 +63,6 @@ TUNED_JEMALLOC = (
 )
 
 Variant = str | int
-
-
-@dataclass(frozen=True)
-class Learned:
-    """A traced run's disk traffic per step, once it has had two steps to learn from."""
-
-    measured: float
-    belady: float
 
 
 class Comparison:
@@ -88,16 +81,7 @@ class Comparison:
     def rounds(
         self, name: str, variants: Mapping[Variant, Callable[[], Run]]
     ) -> dict[Variant, list[Run]]:
-        runs: dict[Variant, list[Run]] = {variant: [] for variant in variants}
-        order = list(variants)
-        for _ in range(self.arguments.rounds):
-            order.reverse()  # so that a drift in the machine's speed favours none
-            for variant in order:
-                runs[variant].append(done := variants[variant]())
-                print(f"{name}, {variant}: {done.steps or round(done.seconds, 1)}", file=sys.stderr)
-        if len({each.digest for series in runs.values() for each in series}) != 1:
-            raise RunFailed(f"the digests of {name} differ")
-        return runs
+        return alternate(name, variants, self.arguments.rounds)
 
     def variants(self, name: str) -> dict[Variant, Callable[[], Run]]:
         """The ways to run a workload that the chosen parts need."""
@@ -126,21 +110,6 @@ class Comparison:
     def slowdown(self, name: str, runs: list[Run]) -> float:
         return median(each.step_seconds for each in runs) / self.step(name, "stock")
 
-    def learned_traffic(self, name: str, mib: int) -> Learned:
-        path = self.scratch / "run.trace"
-        program = [self.script(name), "--steps=4"]
-        traced = run_ebbtide(program, cap=self.cap(mib), flags=[f"--trace={path}"])
-        trace, during = Trace(path), range(traced.step_ends[1], traced.step_ends[3])
-        moved = {
-            fields["microseconds"]: fields["spill_read_bytes"] + fields["spill_written_bytes"]
-            for fields in (each.fields for each in trace.records() if isinstance(each, Sample))
-        }
-        first, last = (min(moved, key=lambda at: abs(at - end)) for end in (during[0], during[-1]))
-        return Learned(
-            (moved[last] - moved[first]) / 2,
-            Simulator(trace).belady(mib * MIB, range(first, last)).total_bytes / 2,
-        )
-
     def headline(self) -> None:
         """The main rows of `capped` alone, in a fraction of its time."""
         rows = []
@@ -160,7 +129,7 @@ class Comparison:
         times, traffic, curves = [], [], {}
         for name in self.arguments.only:
             for mib, goal in BUDGETS[name].items():
-                learned = self.learned_traffic(name, mib)
+                learned = learned_traffic(self.script(name), mib, self.cap(mib), self.scratch)
                 floor = self.floor(name, learned, rate)
                 runs = self.runs[name][mib]
                 curves.setdefault(name, []).append(Point(mib, self.slowdown(name, runs), floor))
@@ -183,10 +152,7 @@ class Comparison:
         run_ebbtide([self.script(name)], flags=[f"--trace={path}"])
         simulator, errors = Simulator(Trace(path)), []
         for mib in BUDGETS[name]:
-            moved = median(
-                each.stats["spill_read_bytes"] + each.stats["spill_written_bytes"]
-                for each in self.runs[name][mib]
-            )
+            moved = median(each.moved_bytes for each in self.runs[name][mib])
             errors.append(f"{simulator.ours(mib * MIB).total_bytes / moved - 1:+.0%} at {mib} MiB")
         return {"Workload": f"{name}.py", "Predicted traffic over measured": ", ".join(errors)}
 
@@ -272,6 +238,9 @@ class Comparison:
             rows.append(row)
         print_table("One malloc and free, in nanoseconds", rows)
 
+    def targets(self) -> None:
+        Targets(self.arguments, self.scratch).print_table(self.arguments.rows or list(TARGETS))
+
 
 def _traffic_row(name: str, mib: int, learned: Learned, has_goal: bool) -> dict[str, str]:
     ratio = learned.measured / max(learned.belady, 1)
@@ -297,7 +266,18 @@ def _preloading(allocator: str) -> dict[str, str]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[1:])
+    parser.add_argument("--parts", nargs="+", choices=PARTS)
+    parser.add_argument("--rows", nargs="+", choices=TARGETS, help="these rows of the targets")
+    parser.add_argument(
+        "--backends",
+        nargs="+",
+        choices=SUBPAGE_BACKENDS,
+        default=SUBPAGE_BACKENDS,
+        help="of subpages, for the rows gather and columns",
+    )
+    parser.add_argument(
+        "--timeout", type=int, default=900, metavar="SECONDS", help="of a target's limited run"
+    )
     parser.add_argument("--only", nargs="+", choices=BUDGETS, default=BUDGETS, help="workloads")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--workloads", type=Path, default=HERE / "workloads", metavar="DIR")
@@ -309,7 +289,20 @@ def parse_arguments() -> argparse.Namespace:
         metavar="COMMAND",
         help="sets the limit, when called as COMMAND MIB PROGRAM...",
     )
-    return parser.parse_args()
+    parser.add_argument(
+        "--throttle",
+        type=shlex.split,
+        default=[str(HERE / "throttled")],
+        metavar="COMMAND",
+        help="slows the disk, when called as COMMAND MB_PER_S PROGRAM...",
+    )
+    arguments = parser.parse_args()
+    default_parts = () if arguments.rows else PARTS[1:]
+    arguments.parts = [
+        *(arguments.parts or default_parts),
+        *(["targets"] if arguments.rows else []),
+    ]
+    return arguments
 
 
 def main() -> int:

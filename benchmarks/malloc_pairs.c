@@ -1,4 +1,4 @@
-// Prints the nanoseconds of one malloc and free of SIZE bytes, among a thousand live blocks.
+// Prints the processor time of one malloc and free of SIZE bytes among a thousand live blocks, in ns.
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -7,7 +7,7 @@ enum { kLive = 1000, kPairs = 200000, kSteps = 7 };
 
 static double now(void) {
   struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
   return time.tv_sec * 1e9 + time.tv_nsec;
 }
 
@@ -23,7 +23,7 @@ int main(int count, char** arguments) {
       live[0] = malloc(size);
       free(live[0]);
     }
-    printf("step %.1f\n", (now() - started) / kPairs);
+    printf("step %.2f\n", (now() - started) / kPairs);
   }
   puts("digest none");
 }

@@ -7,14 +7,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
+from typing import TypeVar
 
 HERE = Path(__file__).resolve().parent
 MIB = 1 << 20
 GIB = 1 << 30
+
+Variant = TypeVar("Variant")
 
 
 class RunFailed(Exception):
@@ -34,6 +37,10 @@ class Run:
     def step_seconds(self) -> float:
         """The median step after the first."""
         return median(self.steps[1:])
+
+    @property
+    def moved_bytes(self) -> float:
+        return self.stats["spill_read_bytes"] + self.stats["spill_written_bytes"]
 
 
 def run(command: Sequence[str], env: Mapping[str, str] | None = None) -> Run:
@@ -80,6 +87,22 @@ def run_ebbtide(
         path = Path(directory, "stats.json")
         launcher = [sys.executable, "-m", "ebbtide", "run", f"--stats={path}", *flags]
         return replace(run([*cap, *launcher, *program], env), stats=json.loads(path.read_text()))
+
+
+def alternate(
+    name: str, variants: Mapping[Variant, Callable[[], Run]], rounds: int
+) -> dict[Variant, list[Run]]:
+    """Runs each variant once a round, and checks that all give one digest."""
+    runs: dict[Variant, list[Run]] = {variant: [] for variant in variants}
+    order = list(variants)
+    for _ in range(rounds):
+        order.reverse()  # so that a drift in the machine's speed favours none
+        for variant in order:
+            runs[variant].append(done := variants[variant]())
+            print(f"{name}, {variant}: {done.steps or round(done.seconds, 1)}", file=sys.stderr)
+    if len({each.digest for series in runs.values() for each in series}) != 1:
+        raise RunFailed(f"the digests of {name} differ")
+    return runs
 
 
 def compile_c(name: str, directory: Path, *flags: str) -> Path:
