@@ -9,6 +9,7 @@
 #include "platform/process.hpp"
 #include "platform/signals.hpp"
 #include "platform/thread.hpp"
+#include "preload/budget/cache_allowance.hpp"
 #include "preload/budget/codec_loading.hpp"
 #include "preload/budget/growth_timer.hpp"
 #include "preload/engine/arena.hpp"
@@ -131,6 +132,7 @@ void BudgetMonitor::run() {
     }
     exchange_mapping_counts();
     rebalance(Wait::kNo);
+    set_cache_allowance(job_bytes_left(), ledger_.headroom());
     raise_to(ledger_.totals().peak_live_bytes, ledger_.live_bytes());
     release_idle_frames(now);
     start_prediction_if_due();

@@ -97,9 +97,11 @@ void check_unmanaged();
 
 // Call this for each request that goes to another allocator. Unpageable memory can grow faster than
 // the monitor's thread gets to run, so the thread that asks for it measures too, now and then.
-inline void note_unmanaged(std::size_t size) {
-  unmanaged_requests.bytes += size;
-  if (size >= kSmallestMedium && size < kSmallestManaged) unmanaged_requests.medium_bytes += size;
+inline void note_unmanaged(std::size_t size, std::size_t count = 1) {
+  unmanaged_requests.bytes += size * count;
+  if (size >= kSmallestMedium && size < kSmallestManaged) {
+    unmanaged_requests.medium_bytes += size * count;
+  }
   if (unmanaged_requests.bytes >= kBytesBetweenChecks) [[unlikely]] {
     check_unmanaged();
   }

@@ -4,6 +4,7 @@
 //
 //   1. libc's list of streams   Only fork's handlers take it.
 //   2. the join lock            Held to join the job, and across a fork (process/join.hpp).
+//      the shards' locks        Only a fork holds one with another lock (memory/slabs.hpp).
 //   3. the regions lock         Held with every signal but faults blocked (memory/regions.hpp).
 //   4. the sites lock           Only while tracing, and never held with 5 (python/lines.hpp).
 //   5. the pool lock            Held with the program's handlers deferred (memory/heap.hpp).

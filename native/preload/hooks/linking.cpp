@@ -2,6 +2,8 @@
 #include <dlfcn.h>
 
 #include "preload/hooks/drivers.hpp"
+#include "preload/memory/thread_cache.hpp"
+#include "preload/signals/deferral.hpp"
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
 #include "preload/support/messages.hpp"
@@ -20,6 +22,8 @@ __attribute__((noinline)) void* look_up_in_library(void* handle, const char* nam
 
 __attribute__((noinline)) void warn_of_deep_binding(const char* path) {
   if (path == nullptr || !has_job()) return;
+  const SignalsDeferred deferred;
+  stop_caching();  // the library will hand the program's blocks straight to glibc's free()
   static std::atomic<bool> said;
   Text words;
   words << "warning: " << path

@@ -1,6 +1,7 @@
-// The malloc family. Large blocks are managed; the rest go to the next allocator.
+// The malloc family. Small blocks are slots of slabs. Of the others, large ones are managed and the
+// rest go to the next allocator. Each thread's cache stands in front of all three.
 //
-// Every way into either allocator defers signals, so that no handler runs on top of their locks.
+// Every way into any allocator defers signals, so that no handler runs on top of their locks.
 #include <malloc.h>
 
 #include <algorithm>
@@ -11,7 +12,10 @@
 #include "preload/budget/monitor.hpp"
 #include "preload/engine/arena.hpp"
 #include "preload/engine/engine.hpp"
+#include "preload/hooks/startup.hpp"
 #include "preload/memory/heap.hpp"
+#include "preload/memory/known_callers.hpp"
+#include "preload/memory/thread_cache.hpp"
 #include "preload/process/join.hpp"
 #include "preload/signals/deferral.hpp"
 #include "preload/support/hook.hpp"
@@ -53,13 +57,51 @@ bool is_ready(Hook& hook) {
   return true;
 }
 
+bool is_for_heap(std::size_t size) {
+  return size >= smallest_managed.load(std::memory_order_relaxed);
+}
+
 // Whether the request is for our heap. If not, it is counted as one for the next allocator.
-inline bool goes_to_heap(std::size_t size, const void* caller) {
-  if (size >= smallest_managed.load(std::memory_order_relaxed) && !is_libc(caller)) [[unlikely]] {
-    if (join()) return true;
-  }
+bool goes_to_heap(std::size_t size, const void* caller) {
+  if (is_for_heap(size) && !is_libc(caller) && join()) return true;
   note_unmanaged(size);
   return false;
+}
+
+// libc and the dynamic loader use their blocks with every signal blocked, and on the engine's own
+// threads. So theirs always come from the next allocator.
+bool uses_cache(const void* caller) {
+  if (!is_caching.load(std::memory_order_relaxed)) return false;
+  if (known_callers.contains(caller)) return true;
+  if (is_libc(caller)) return false;
+  known_callers.add(caller);
+  return true;
+}
+
+// The first few blocks of a class go to the next allocator, so that short programs make no slabs.
+bool is_worth_a_slab(SizeClass size_class) {
+  static constinit std::array<std::atomic<std::uint32_t>, kSizeClasses> requested_bytes{};
+  constexpr std::size_t kEnough = kSlabSize / 8;
+  if (requested_bytes[size_class].load(std::memory_order_relaxed) >= kEnough) return true;
+  requested_bytes[size_class] += kSlotSizes[size_class];
+  return false;
+}
+
+void* take_from_cache(std::size_t size, std::size_t alignment) {
+  if (is_medium(size)) return thread_cache.take_medium({size, alignment, is_for_heap(size)});
+  if (size > kLargestSmall || alignment > kLargestSmall) return nullptr;
+  const SizeClass size_class = size_class_of(size, alignment);
+  if (kSlotSizes[size_class] >= smallest_managed.load(std::memory_order_relaxed)) return nullptr;
+  return is_worth_a_slab(size_class) ? thread_cache.allocate_small(size_class) : nullptr;
+}
+
+// Enters a new block in the block map if it is medium, so that it can be cached when it is freed.
+void* record_if_medium(void* block, std::size_t size, const void* caller) {
+  if (block == nullptr || !is_medium(size) || !uses_cache(caller)) return block;
+  if (is_managed(block) && heap().must_see_every_block()) return block;
+  const Address start = address_of(block);
+  if (block_map.reserve(start)) block_map.set(start, BlockMap::Entry(start, size, false));
+  return block;
 }
 
 void* or_no_memory(void* block) {
@@ -67,36 +109,125 @@ void* or_no_memory(void* block) {
   return block;
 }
 
-void* allocate(std::size_t size, std::size_t alignment = 1) {
-  return or_no_memory(heap().allocate(size, alignment, Heap::Kind::kPromised));
+enum class Contents : bool { kAny, kZeros };
+
+// `ask_next()` makes the same request of the next allocator.
+template <Contents kContents = Contents::kAny, class AskNext>
+__attribute__((noinline)) void* allocate(std::size_t size, std::size_t alignment,
+                                         const void* caller, AskNext ask_next) {
+  const SignalsDeferred deferred;
+  void* block = uses_cache(caller) ? take_from_cache(size, alignment) : nullptr;
+  if (block != nullptr) return kContents == Contents::kZeros ? std::memset(block, 0, size) : block;
+  if (!goes_to_heap(size, caller)) {
+    block = ask_next(size, alignment);
+  } else if (kContents == Contents::kZeros) {
+    block = or_no_memory(heap().allocate_zeros(size));
+  } else {
+    block = or_no_memory(heap().allocate(size, alignment, Heap::Kind::kPromised));
+  }
+  return record_if_medium(block, size, caller);
 }
 
+#define LIKELY(condition) __builtin_expect(static_cast<bool>(condition), true)
+
+// The fast paths defer signals with these, and not with SignalsDeferred, so that they need no stack
+// frame. They are not taken if signals are deferred already.
+bool begin_fast_path() {
+  if (!LIKELY(!deferral.is_deferring.load(std::memory_order_relaxed))) return false;
+  deferral.is_deferring.store(true, std::memory_order_relaxed);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  return true;
+}
+
+// The slow path must follow, which runs any pending work.
+void abandon_fast_path() {
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  deferral.is_deferring.store(false, std::memory_order_relaxed);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+}
+
+__attribute__((noinline, cold)) void* after_pending_work(void* block) {
+  run_pending_work();
+  return block;
+}
+
+// Returns its argument.
+void* finish_fast_path(void* block = nullptr) {
+  abandon_fast_path();
+  if (LIKELY(!deferral.has_pending_work.load(std::memory_order_relaxed))) return block;
+  return after_pending_work(block);
+}
+
+// allocate(), with a fast path for a block that the thread has cached.
+template <Contents kContents = Contents::kAny, class AskNext>
+__attribute__((always_inline)) inline void* allocate_quickly(std::size_t size,
+                                                             std::size_t alignment,
+                                                             const void* caller, AskNext ask_next) {
+  const auto finish = [size](void* block) {
+    block = finish_fast_path(block);
+    return kContents == Contents::kZeros ? std::memset(block, 0, size) : block;
+  };
+  if (LIKELY(known_callers.contains(caller)) && begin_fast_path()) {
+    if (LIKELY(size <= kLargestSmall && alignment <= kLargestSmall)) {
+      const SizeClass size_class = size_class_of(size, alignment);
+      if (LIKELY(thread_cache.has_slot(size_class)))
+        return finish(thread_cache.pop_slot(size_class));
+    } else if (LIKELY(thread_cache.newest_medium_suits({size, alignment, is_for_heap(size)}))) {
+      return finish(thread_cache.pop_medium());
+    }
+    abandon_fast_path();
+  }
+  return allocate<kContents>(size, alignment, caller, ask_next);
+}
+
+// The size of a block that the block map knows, or 0. It aborts if the block has been freed.
+std::size_t recorded_size(BlockMap::Entry entry, Address start, const char* call) {
+  if (entry.is_slab()) {
+    if (Slot slot{}; !entry.slab().find_live(bytes_at(start), slot)) abort_on_bad_pointer(call);
+    return kSlotSizes[entry.size_class()];
+  }
+  if (!entry.is_medium_at(start)) return 0;
+  if (entry.is_cached()) abort_on_bad_pointer(call);
+  return entry.medium_size();
+}
+
+void free_slowly(void* block, BlockMap::Entry entry);
+void* allocate_plain(std::size_t size, const void* caller);
 void* allocate_aligned(std::size_t alignment, std::size_t size, const void* caller);
 void* reallocate(void* block, std::size_t size, const void* caller);
 
 }  // namespace
 
-HOOK(void*, malloc, (std::size_t size)) {
-  const SignalsDeferred deferred;
-  if (goes_to_heap(size, CALLER)) return allocate(size);
-  return is_ready(link_malloc) ? NEXT(malloc)(size) : bootstrap.allocate(size);
-}
+HOOK(void*, malloc, (std::size_t size)) { return allocate_plain(size, CALLER); }
 
 HOOK(void*, calloc, (std::size_t count, std::size_t each)) {
-  const SignalsDeferred deferred;
-  std::size_t size = 0;
-  if (__builtin_mul_overflow(count, each, &size)) return or_no_memory(nullptr);
-  if (goes_to_heap(size, CALLER)) return or_no_memory(heap().allocate_zeros(size));
-  return is_ready(link_calloc) ? NEXT(calloc)(count, each) : bootstrap.allocate(size);
+  std::size_t total = 0;
+  if (__builtin_mul_overflow(count, each, &total)) return or_no_memory(nullptr);
+  return allocate_quickly<Contents::kZeros>(total, 1, CALLER, [](std::size_t size, std::size_t) {
+    return is_ready(link_calloc) ? NEXT(calloc)(size, 1) : bootstrap.allocate(size);
+  });
 }
 
 HOOK(void, free, (void* block)) {
-  const SignalsDeferred deferred;
-  if (is_managed(block)) [[unlikely]] {
-    heap().free(block);
-  } else if (!bootstrap.owns(block) && is_ready(link_free)) {
-    NEXT(free)(block);
+  const BlockMap::Entry entry = block_map.find(address_of(block));
+  if (begin_fast_path()) {
+    if (Slot slot{}; LIKELY(entry.is_slab())) {
+      if (entry.slab().find_live(block, slot) &&
+          LIKELY(thread_cache.has_room(entry.size_class()))) {
+        thread_cache.push_slot(entry.size_class(), slot);
+        finish_fast_path();
+        return;
+      }
+    } else if (LIKELY(entry.is_medium_at(address_of(block)) && !entry.is_cached() &&
+                      thread_cache.has_room_for_medium(entry.medium_size()) &&
+                      !(has_joined() && engine().residency.has_wires()))) {
+      thread_cache.push_medium({address_of(block), entry.medium_size()});
+      finish_fast_path();
+      return;
+    }
+    abandon_fast_path();
   }
+  free_slowly(block, entry);
 }
 
 // These are from C23. An allocator that has them would otherwise be handed our blocks.
@@ -105,6 +236,8 @@ HOOK(void, free_aligned_sized, (void* block, std::size_t, std::size_t)) { hook_f
 
 HOOK(std::size_t, malloc_usable_size, (void* block)) {
   const SignalsDeferred deferred;
+  const Address start = address_of(block);
+  if (const std::size_t size = recorded_size(block_map.find(start), start, "realloc")) return size;
   if (is_managed(block)) return heap().size_of(block);
   return bootstrap.owns(block) ? bootstrap.bytes_after(block) : NEXT(malloc_usable_size)(block);
 }
@@ -118,19 +251,24 @@ HOOK(void*, reallocarray, (void* block, std::size_t count, std::size_t each)) {
 }
 
 HOOK(int, posix_memalign, (void** result, std::size_t alignment, std::size_t size)) {
-  const SignalsDeferred deferred;
   if (!std::has_single_bit(alignment) || alignment < sizeof(void*)) return EINVAL;
-  if (!goes_to_heap(size, CALLER)) return NEXT(posix_memalign)(result, alignment, size);
-  void* block = heap().allocate(size, alignment, Heap::Kind::kPromised);
-  if (block == nullptr) return ENOMEM;
+  void* block = allocate_quickly(size, alignment, CALLER, [](std::size_t bytes, std::size_t unit) {
+    void* given = nullptr;
+    return NEXT(posix_memalign)(&given, unit, bytes) == 0 ? given : nullptr;
+  });
+  // An allocator may answer a request for no bytes with null.
+  if (block == nullptr && size != 0) return ENOMEM;
   *result = block;
   return 0;
 }
 
 HOOK(void*, aligned_alloc, (std::size_t alignment, std::size_t size)) {
+  const auto ask_next = [](std::size_t bytes, std::size_t unit) {
+    return NEXT(aligned_alloc)(unit, bytes);
+  };
+  if (std::has_single_bit(alignment)) return allocate_quickly(size, alignment, CALLER, ask_next);
   const SignalsDeferred deferred;
-  const bool to_heap = std::has_single_bit(alignment) && goes_to_heap(size, CALLER);
-  return to_heap ? allocate(size, alignment) : NEXT(aligned_alloc)(alignment, size);
+  return ask_next(size, alignment);
 }
 
 HOOK(void*, memalign, (std::size_t alignment, std::size_t size)) {
@@ -146,6 +284,7 @@ HOOK(void*, pvalloc, (std::size_t size)) {
 
 HOOK(int, malloc_trim, (std::size_t pad)) {
   const SignalsDeferred deferred;
+  thread_cache.empty();
   const bool released = has_joined() && EngineCall()->release_spare(SIZE_MAX) != 0;
   return NEXT(malloc_trim)(pad) | static_cast<int>(released);
 }
@@ -164,31 +303,89 @@ HOOK_DEFERRING(struct mallinfo, mallinfo, (), ())
 HOOK_DEFERRING(struct mallinfo2, mallinfo2, (), ())
 #endif
 
-namespace {
-
-void* allocate_aligned(std::size_t alignment, std::size_t size, const void* caller) {
-  const SignalsDeferred deferred;
-  const bool to_heap = alignment <= SIZE_MAX / 2 && goes_to_heap(size, caller);
-  return to_heap ? allocate(size, std::bit_ceil(alignment)) : NEXT(memalign)(alignment, size);
+// A program that brings its own allocator keeps it for small blocks. It may ask that about them.
+void prepare_malloc() {
+  if (!is_libc(link_malloc.next()) || !is_libc(link_free.next())) return;
+  start_caching([](void*) {
+    const SignalsDeferred deferred;
+    thread_cache.end();
+  });
 }
 
-// A block moves to the heap when it grows past the threshold, and back when it shrinks.
-void* reallocate(void* block, std::size_t size, const void* caller) {
+namespace {
+
+__attribute__((noinline)) void free_slowly(void* block, BlockMap::Entry entry) {
   const SignalsDeferred deferred;
+  const Address start = address_of(block);
+  if (Slot slot{}; entry.is_slab() && entry.slab().find_live(block, slot)) {
+    thread_cache.free_small(entry.size_class(), slot);
+  } else if (const std::size_t size = recorded_size(entry, start, "free")) {
+    thread_cache.free_medium({start, size});
+  } else if (is_managed(block)) {
+    heap().free(block);
+  } else if (!bootstrap.owns(block) && is_ready(link_free)) {
+    NEXT(free)(block);
+  }
+}
+
+__attribute__((always_inline)) inline void* allocate_plain(std::size_t size, const void* caller) {
+  return allocate_quickly(size, 1, caller, [](std::size_t bytes, std::size_t) {
+    return is_ready(link_malloc) ? NEXT(malloc)(bytes) : bootstrap.allocate(bytes);
+  });
+}
+
+void* allocate_aligned(std::size_t alignment, std::size_t size, const void* caller) {
+  const auto ask_next = [](std::size_t bytes, std::size_t unit) {
+    return NEXT(memalign)(unit, bytes);
+  };
+  if (alignment <= SIZE_MAX / 2) return allocate(size, std::bit_ceil(alignment), caller, ask_next);
+  const SignalsDeferred deferred;
+  return ask_next(size, alignment);
+}
+
+void* move_block(void* block, std::size_t old_size, std::size_t size, const void* caller) {
+  void* moved = allocate_plain(size, caller);
+  if (moved == nullptr) return nullptr;
+  std::memcpy(moved, block, std::min(size, old_size));
+  hook_free(block);
+  return moved;
+}
+
+// For a block that the block map does not know. It moves to the heap when it grows past the
+// threshold, and back when it shrinks.
+void* reallocate_unrecorded(void* block, std::size_t size, const void* caller) {
   const bool managed = is_managed(block);
-  const bool to_heap = goes_to_heap(size, managed ? nullptr : caller);
-  if (!managed && !to_heap && !bootstrap.owns(block)) return NEXT(realloc)(block, size);
+  if (managed) caller = reinterpret_cast<const void*>(&reallocate_unrecorded);  // it stays paged
+  const bool to_heap = goes_to_heap(size, caller);
+  if (!managed && !to_heap && !bootstrap.owns(block)) {
+    return record_if_medium(NEXT(realloc)(block, size), size, caller);
+  }
   if (size == 0) {
     hook_free(block);
     return nullptr;
   }
-  if (managed && to_heap && heap().resize_in_place(block, size)) return block;
-  void* moved = to_heap ? allocate(size) : NEXT(malloc)(size);
-  if (moved != nullptr && block != nullptr) {
-    std::memcpy(moved, block, std::min(size, hook_malloc_usable_size(block)));
-    hook_free(block);
+  if (managed && to_heap && heap().resize_in_place(block, size)) {
+    return record_if_medium(block, size, caller);
   }
-  return moved;
+  return move_block(block, hook_malloc_usable_size(block), size, caller);
+}
+
+void* reallocate(void* block, std::size_t size, const void* caller) {
+  if (block == nullptr) return allocate_plain(size, caller);
+  const Address start = address_of(block);
+  const BlockMap::Entry entry = block_map.find(start);
+  const std::size_t old_size = recorded_size(entry, start, "realloc");
+  if (old_size != 0 && size == 0) {
+    hook_free(block);
+    return nullptr;
+  }
+  if (entry.is_slab()) {
+    const bool fits = size <= old_size && old_size - size <= old_size / 4 + kSlotAlignment;
+    return fits ? block : move_block(block, old_size, size, caller);
+  }
+  const SignalsDeferred deferred;
+  if (old_size != 0) block_map.set(start, {});
+  return reallocate_unrecorded(block, size, caller);
 }
 
 }  // namespace

@@ -27,6 +27,7 @@ void prepare_for_job(const JobReference& job) {
   install_fork_handlers();
   const char* wish = std::getenv("_EBBTIDE_PAGE_ALL");
   covers_every_call = wish != nullptr && std::string_view(wish) == "on";
+  prepare_malloc();
   smallest_managed = job.smallest_managed;
 }
 

@@ -5,6 +5,7 @@ namespace ebbtide::preload {
 
 void remember_preload_path();    // exec.cpp
 void install_signal_handlers();  // signals.cpp
-void install_fork_handlers();    // fork.cpp
+void install_fork_handlers();
+void prepare_malloc();  // fork.cpp
 
 }  // namespace ebbtide::preload

@@ -30,14 +30,14 @@ std::size_t with_padding(std::size_t size) {
 
 std::int64_t signed_size(std::size_t size) { return static_cast<std::int64_t>(size); }
 
-[[noreturn]] void abort_on_bad_pointer(const char* call) {
+}  // namespace
+
+void abort_on_bad_pointer(const char* call) {
   Text line;
   line << kMessagePrefix << call << "(): invalid pointer or double free";
   line.print_line();
   std::abort();
 }
-
-}  // namespace
 
 Heap::Heap(Engine& engine)
     : ledger_(engine.ledger),

@@ -14,6 +14,8 @@
 
 namespace ebbtide::preload {
 
+[[noreturn]] void abort_on_bad_pointer(const char* call);
+
 class Heap {
  public:
   // Lazy blocks cost nothing until written, so they are granted whatever the disk has left.
@@ -40,6 +42,10 @@ class Heap {
   void trace_mapped(Range range);
   void trace_unmapped(Range range);
 
+  // A trace records every block, and --torture evicts at every allocation.
+  bool must_see_every_block() const {
+    return evicts_at_each_allocation_ || ledger_.settings().tracing;
+  }
   std::uint64_t allocations() const { return allocations_.load(std::memory_order_relaxed); }
 
   Mutex& lock() { return lock_; }

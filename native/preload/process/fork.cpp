@@ -11,6 +11,7 @@
 #include "preload/engine/failures.hpp"
 #include "preload/memory/heap.hpp"
 #include "preload/memory/regions.hpp"
+#include "preload/memory/thread_cache.hpp"
 #include "preload/process/join.hpp"
 #include "preload/signals/deferral.hpp"
 #include "preload/signals/masks.hpp"
@@ -38,6 +39,7 @@ KernelMask unlock_all() {
     resume_growth_timers();
     resume_codec_loading();
   }
+  unlock_shards();
   const KernelMask mask = mask_before_fork;
   join_lock().unlock();
   return mask;
@@ -52,6 +54,7 @@ void prepare_fork() {
   const KernelMask mask = sys::block_signals(kAllButFaults);
   join_lock().lock();
   mask_before_fork = mask;
+  lock_shards();
   if (!has_joined()) return;
   suspend_codec_loading();
   suspend_growth_timers();
@@ -78,6 +81,7 @@ void finish_fork_in_child() {
   restart_deferral_in_child();
   forget_held_signals();
   SignalStack::release_others();
+  thread_cache.after_fork_in_child();
   if (has_joined()) {
     ++engine().fork_generation;
     require(prepared);
