@@ -37,7 +37,7 @@ static void check_stamp(void* start) {
   CHECK(is_all(start, malloc_usable_size(start), stamp_of(start)));
 }
 
-static _Atomic(void*) shared[2000];
+static _Atomic(void*) shared[500];
 
 // Frees, resizes and replaces blocks that any thread may have allocated.
 static void churn(unsigned seed, int steps) {
@@ -193,4 +193,66 @@ SCENE(hundreds_of_idle_threads) {
   pthread_barrier_init(&all_have_freed, NULL, COUNT(threads));
   for (size_t at = 0; at < COUNT(threads); ++at) threads[at] = spawn(use_every_size_and_stay, NULL);
   for (size_t at = 0; at < COUNT(threads); ++at) join(threads[at]);
+}
+
+// Each block leads to the one before it. `size` must leave room for that.
+static void** make_chain(size_t size, size_t total) {
+  void** last = NULL;
+  for (size_t made = 0; made < total; made += size) {
+    void** next = fill(malloc(size), size);
+    *next = last;
+    last = next;
+  }
+  return last;
+}
+
+static void check_and_free_chain(void** last, size_t size) {
+  while (last != NULL) {
+    void** before = *last;
+    CHECK(has_pattern(last + 1, size - sizeof *last, sizeof *last));
+    free(last);
+    last = before;
+  }
+}
+
+SCENE(more_than_the_budget) {
+  const size_t sizes[] = {40, 700, 3000, 9000};
+  void** chains[COUNT(sizes)];
+  for (size_t at = 0; at < COUNT(sizes); ++at) chains[at] = make_chain(sizes[at], 32 * MIB);
+  const pid_t child = fork();
+  if (child == 0) {
+    check_and_free_chain(chains[0], sizes[0]);
+    _exit(0);
+  }
+  CHECK(status_of(child) == 0);
+  for (size_t at = 0; at < COUNT(sizes); ++at) check_and_free_chain(chains[at], sizes[at]);
+}
+
+// A block that stays after each wave keeps glibc from giving any of the wave's memory back.
+SCENE(waves_then_an_array) {
+  for (size_t size = 24; size < 64 * KIB; size *= 5) {
+    void** chain = make_chain(size, 48 * MIB);
+    CHECK(malloc(size) != NULL);
+    check_and_free_chain(chain, size);
+  }
+  CHECK(is_all(memset(malloc(48 * MIB), 1, 48 * MIB), 48 * MIB, 1));
+}
+
+SCENE(free_cold_blocks) {
+  static void* blocks[20000];
+  for (size_t at = 0; at < COUNT(blocks); ++at) {
+    const size_t size = at % 4 == 0 ? 10000 : 600 + at % 3000;
+    blocks[at] = fill(malloc(size), size);
+  }
+  for (size_t at = 0; at < COUNT(blocks); ++at) free(blocks[at]);
+}
+
+// libc's own blocks stay where a thread that blocks every signal can use them.
+SCENE(only_the_programs_blocks_leave) {
+  char* text = strdup("libc's");
+  page_out(fill(malloc(24), 24), 24);
+  page_out(fill(calloc(1, 900), 900), 900);
+  page_out(fill(aligned_alloc(64, 128), 128), 128);
+  page_out(fill(realloc(strdup("short"), 300), 300), 300);
+  check_stays(text, 1);
 }

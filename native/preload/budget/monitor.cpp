@@ -114,6 +114,7 @@ void BudgetMonitor::run() {
   // program's by this mask.
   const SignalsBlocked blocked;
   stop_growth_timer();
+  is_monitor_thread = true;
   row.monitor_thread = sys::thread_id();
   while (true) {
     const std::uint32_t wakes_seen = wake_word;

@@ -86,6 +86,9 @@ class BudgetMonitor {
 inline constinit Global<BudgetMonitor> global_budget_monitor;
 inline BudgetMonitor& budget_monitor() { return global_budget_monitor.get(); }
 
+// That thread keeps SIGSEGV blocked, so what it allocates to start other threads must not be paged.
+inline thread_local constinit bool is_monitor_thread = false;
+
 // What the calling thread has asked of other allocators since its last check.
 struct UnmanagedRequests {
   std::size_t bytes;

@@ -1,5 +1,6 @@
-// The malloc family. Small blocks are slots of slabs. Of the others, large ones are managed and the
-// rest go to the next allocator. Each thread's cache stands in front of all three.
+// The malloc family. Small blocks are slots of slabs, and large ones are managed. Slabs and the
+// rest come from the next allocator at first, and are managed too once the process has grown, where
+// all memory can be paged. Each thread's cache stands in front of all these.
 //
 // Every way into any allocator defers signals, so that no handler runs on top of their locks.
 #include <malloc.h>
@@ -13,12 +14,14 @@
 #include "preload/engine/arena.hpp"
 #include "preload/engine/engine.hpp"
 #include "preload/hooks/startup.hpp"
+#include "preload/memory/block_sources.hpp"
 #include "preload/memory/heap.hpp"
 #include "preload/memory/known_callers.hpp"
 #include "preload/memory/thread_cache.hpp"
 #include "preload/process/join.hpp"
 #include "preload/signals/deferral.hpp"
 #include "preload/support/hook.hpp"
+#include "preload/support/job.hpp"
 #include "preload/support/libc_code.hpp"
 
 #define CALLER __builtin_return_address(0)
@@ -57,31 +60,59 @@ bool is_ready(Hook& hook) {
   return true;
 }
 
-bool is_for_heap(std::size_t size) {
-  return size >= smallest_managed.load(std::memory_order_relaxed);
-}
-
-// Whether the request is for our heap. If not, it is counted as one for the next allocator.
-bool goes_to_heap(std::size_t size, const void* caller) {
-  if (is_for_heap(size) && !is_libc(caller) && join()) return true;
-  note_unmanaged(size);
-  return false;
-}
-
 // libc and the dynamic loader use their blocks with every signal blocked, and on the engine's own
 // threads. So theirs always come from the next allocator.
 bool uses_cache(const void* caller) {
-  if (!is_caching.load(std::memory_order_relaxed)) return false;
+  if (!is_caching.load(std::memory_order_relaxed) || is_monitor_thread) return false;
   if (known_callers.contains(caller)) return true;
   if (is_libc(caller)) return false;
   known_callers.add(caller);
   return true;
 }
 
+bool is_large(std::size_t size) { return size >= smallest_managed.load(std::memory_order_relaxed); }
+
+// For a caller that uses the cache.
+bool is_for_heap(std::size_t size) {
+  return pages_small_blocks.load(std::memory_order_relaxed) || is_large(size);
+}
+
+// Whether the request is for our heap. If not, it is counted as one for the next allocator.
+bool goes_to_heap(std::size_t size, const void* caller) {
+  if (pages_small_blocks && uses_cache(caller)) return true;
+  if (is_large(size) && !is_libc(caller) && join()) return true;
+  note_unmanaged(size);
+  if (pages_all_memory()) count_unpaged_request(size);
+  return false;
+}
+
+void end_thread(void*) {
+  const SignalsDeferred deferred;
+  thread_cache.end();
+}
+
+// Paging takes a row of the ledger and whole frames, which is more than a short program's blocks
+// are worth. A program that brings its own allocator keeps it until much of the budget is unpaged.
+void page_small_blocks_if_due(const void* caller) {
+  constexpr std::size_t kWorthPaging = 4 * kMiB;
+  if (!pages_all_memory() || pages_small_blocks || is_monitor_thread) return;
+  const bool is_torture = job_reference().smallest_managed < kSmallestManaged;
+  if (unpaged_requests.load(std::memory_order_relaxed) < (is_torture ? 0 : kWorthPaging)) return;
+  // The descriptors of a vfork's child are not those of the process that owns the memory.
+  if (is_libc(caller) || is_vfork_child()) return;
+  unpaged_requests = 0;
+  if (!join()) return;
+  if (engine().residency.row().unpageable_bytes > engine().ledger.budget() / 8) {
+    start_caching(end_thread);
+  }
+  if (is_caching) pages_small_blocks = true;
+}
+
 // The first few blocks of a class go to the next allocator, so that short programs make no slabs.
 bool is_worth_a_slab(SizeClass size_class) {
   static constinit std::array<std::atomic<std::uint32_t>, kSizeClasses> requested_bytes{};
   constexpr std::size_t kEnough = kSlabSize / 8;
+  if (pages_small_blocks.load(std::memory_order_relaxed)) return true;
   if (requested_bytes[size_class].load(std::memory_order_relaxed) >= kEnough) return true;
   requested_bytes[size_class] += kSlotSizes[size_class];
   return false;
@@ -91,7 +122,7 @@ void* take_from_cache(std::size_t size, std::size_t alignment) {
   if (is_medium(size)) return thread_cache.take_medium({size, alignment, is_for_heap(size)});
   if (size > kLargestSmall || alignment > kLargestSmall) return nullptr;
   const SizeClass size_class = size_class_of(size, alignment);
-  if (kSlotSizes[size_class] >= smallest_managed.load(std::memory_order_relaxed)) return nullptr;
+  if (is_large(kSlotSizes[size_class])) return nullptr;
   return is_worth_a_slab(size_class) ? thread_cache.allocate_small(size_class) : nullptr;
 }
 
@@ -116,6 +147,7 @@ template <Contents kContents = Contents::kAny, class AskNext>
 __attribute__((noinline)) void* allocate(std::size_t size, std::size_t alignment,
                                          const void* caller, AskNext ask_next) {
   const SignalsDeferred deferred;
+  page_small_blocks_if_due(caller);
   void* block = uses_cache(caller) ? take_from_cache(size, alignment) : nullptr;
   if (block != nullptr) return kContents == Contents::kZeros ? std::memset(block, 0, size) : block;
   if (!goes_to_heap(size, caller)) {
@@ -305,11 +337,7 @@ HOOK_DEFERRING(struct mallinfo2, mallinfo2, (), ())
 
 // A program that brings its own allocator keeps it for small blocks. It may ask that about them.
 void prepare_malloc() {
-  if (!is_libc(link_malloc.next()) || !is_libc(link_free.next())) return;
-  start_caching([](void*) {
-    const SignalsDeferred deferred;
-    thread_cache.end();
-  });
+  if (is_libc(link_malloc.next()) && is_libc(link_free.next())) start_caching(end_thread);
 }
 
 namespace {
@@ -354,6 +382,7 @@ void* move_block(void* block, std::size_t old_size, std::size_t size, const void
 // For a block that the block map does not know. It moves to the heap when it grows past the
 // threshold, and back when it shrinks.
 void* reallocate_unrecorded(void* block, std::size_t size, const void* caller) {
+  page_small_blocks_if_due(caller);
   const bool managed = is_managed(block);
   if (managed) caller = reinterpret_cast<const void*>(&reallocate_unrecorded);  // it stays paged
   const bool to_heap = goes_to_heap(size, caller);
@@ -364,7 +393,7 @@ void* reallocate_unrecorded(void* block, std::size_t size, const void* caller) {
     hook_free(block);
     return nullptr;
   }
-  if (managed && to_heap && heap().resize_in_place(block, size)) {
+  if (managed && to_heap && size > kLargestSmall && heap().resize_in_place(block, size)) {
     return record_if_medium(block, size, caller);
   }
   return move_block(block, hook_malloc_usable_size(block), size, caller);

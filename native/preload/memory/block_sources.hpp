@@ -2,6 +2,8 @@
 // heap. These calls take those allocators' locks, so the caller defers signals and holds no lock.
 #pragma once
 
+#include <atomic>
+
 #include "base/units.hpp"
 
 // glibc's allocator, under the names that nobody replaces.
@@ -12,6 +14,15 @@ void glibc_free(void* block) __asm__("__libc_free");
 }
 
 namespace ebbtide::preload {
+
+// Once this is set, new slabs and medium blocks come from the heap. It needs pages_all_memory(),
+// and a process that has joined its job.
+inline constinit std::atomic<bool> pages_small_blocks{false};
+
+// What has been asked of the next allocator lately, for slabs and for the program's other blocks.
+// Each thread's latest requests are missing from it.
+inline constinit std::atomic<std::size_t> unpaged_requests{0};
+void count_unpaged_request(std::size_t size);
 
 // Up to kSlabSize bytes that start on a unit of the block map, or nothing.
 Range obtain_slab_memory(std::size_t slot_size);

@@ -44,18 +44,33 @@ Heap::Heap(Engine& engine)
       residency_(engine.residency),
       page_size_(engine.page_size()),
       evicts_at_each_allocation_(engine.settings().evicts_at_each_allocation),
+      slabs_start_(engine.backend.space().start + engine.backend.space().size / 8),
       large_start_(engine.backend.space().start + engine.backend.space().size / 4),
-      small_(config_for(engine.backend.space().start, large_start_, page_size_)),
+      small_(config_for(engine.backend.space().start, slabs_start_, page_size_)),
+      slabs_(config_for(slabs_start_, large_start_, page_size_)),
       large_(config_for(large_start_, engine.backend.space().end(), page_size_)),
       admission_(ledger_, residency_.row(), signed_size(kFloorFrames * page_size_)) {}
 
 void* Heap::allocate(std::size_t size, std::size_t alignment, Kind kind) {
   if (size > arena().size) return nullptr;
-  if (evicts_at_each_allocation_) EngineCall()->offload_all();
   const bool is_small = is_small_block(size, page_size_);
   Request request{};
   request.size = is_small || alignment > kMinAlignment ? size : with_padding(size);
   request.alignment = alignment;
+  return place(is_small ? small_ : large_, request, size, kind);
+}
+
+void* Heap::allocate_slab(std::size_t size, std::size_t alignment) {
+  void* slab = place(slabs_, {.size = size, .alignment = alignment}, size, Kind::kLazy);
+  if (slab == nullptr) return nullptr;
+  const Locked locked(lock_);
+  residency_.promises().promise({address_of(slab), size});
+  return slab;
+}
+
+// `size` is what the program asked for, without padding.
+void* Heap::place(Pool& pool, Request request, std::size_t size, Kind kind) {
+  if (evicts_at_each_allocation_) EngineCall()->offload_all();
   std::optional<Block> block;
   bool needs_monitor = false;
   Prediction& prediction = residency_.prediction();
@@ -64,7 +79,8 @@ void* Heap::allocate(std::size_t size, std::size_t alignment, Kind kind) {
     const Locked locked(lock_);
     if (kind == Kind::kPromised && !admit(size)) return nullptr;
     request.tag = new_tag(kind);
-    block = (is_small ? small_ : large_).allocate(request);
+    block = pool.allocate(request);
+    if (!block && &pool != &large_) block = large_.allocate(request);
     if (!block) {
       admission_.change(0);
       return nullptr;

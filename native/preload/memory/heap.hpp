@@ -26,6 +26,9 @@ class Heap {
   // Null if the block cannot be had.
   void* allocate(std::size_t size, std::size_t alignment, Kind kind);
   void* allocate_zeros(std::size_t size);
+  // A block for slots of small blocks. It counts as promised but is never refused, since a program
+  // needs small blocks even to handle a refusal.
+  void* allocate_slab(std::size_t size, std::size_t alignment);
   // These abort on a pointer that starts no block, as libc does.
   void free(void* block);
   std::size_t size_of(void* block);
@@ -62,7 +65,10 @@ class Heap {
   bool is_inherited(Tag tag) const { return tag >> 1 < inherited_forks_; }
   bool is_promised_as_bytes(Tag tag) const { return tag == new_tag(Kind::kPromised); }
 
-  Pool& pool_at(Address address) { return address < large_start_ ? small_ : large_; }
+  Pool& pool_at(Address address) {
+    return address >= large_start_ ? large_ : address >= slabs_start_ ? slabs_ : small_;
+  }
+  void* place(Pool& pool, Request request, std::size_t size, Kind kind);
   std::uint32_t prepare_to_trace();
   void wait_for_journal();
   bool admit(std::size_t size);
@@ -77,9 +83,12 @@ class Heap {
   const std::size_t page_size_;
   const bool evicts_at_each_allocation_;
   Mutex lock_;  // the pool lock
-  // Small blocks have pages of their own, so that they keep no large block's page alive.
+  // Small blocks have pages of their own, so that they keep no large block's page alive. So have
+  // slabs, which then lie in the order of their age, and so go cold together.
+  Address slabs_start_;
   Address large_start_;
   Pool small_;
+  Pool slabs_;
   Pool large_;
   Admission admission_;
   std::uint32_t forks_ = 0;            // of this process and its ancestors

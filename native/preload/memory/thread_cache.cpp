@@ -15,6 +15,7 @@ constexpr std::size_t kMaxMediumBytes = 4 * kLargestMedium;
 
 constinit std::atomic<std::size_t> room_of_all_threads{0};
 constinit pthread_key_t end_key{};
+constinit std::atomic<bool> was_started_or_stopped{false};
 
 // The heap must see the free of a wired block, to let its pages go again.
 bool is_wired(Range block) {
@@ -165,10 +166,12 @@ void ThreadCache::end() {
 }
 
 void start_caching(void (*end_thread)(void*)) {
+  if (was_started_or_stopped.exchange(true)) return;
   is_caching = pthread_key_create(&end_key, end_thread) == 0;
 }
 
 void stop_caching() {
+  was_started_or_stopped = true;
   is_caching = false;
   thread_cache.empty();
 }

@@ -113,6 +113,7 @@ inline thread_local constinit ThreadCache thread_cache{};
 // While this is false, threads take no more slots from slabs, and their caches get no more room.
 inline constinit std::atomic<bool> is_caching{false};
 // `end_thread` is called as a thread with a cache ends, and must call that cache's end().
+// Only the first call of either of these can start caching.
 void start_caching(void (*end_thread)(void*));
 void stop_caching();
 
