@@ -81,6 +81,9 @@ class Backend {
   // Writes zeros over attached, writable memory.
   virtual Status clear(Range range) = 0;
 
+  // False while parts of the page have protections or mappings of their own.
+  virtual bool may_split(Address) { return true; }
+
   // Evicting a page needs a few more mappings for a moment. So some are held in reserve, and
   // released when the kernel has no others left.
   virtual void hold_spare_mappings() {}

@@ -47,8 +47,20 @@ long move(Range from, Address to) {
   return remap(from, {to, from.size}, MREMAP_MAYMOVE | MREMAP_FIXED);
 }
 
+long move_each(Range from, Address to, int flags) {
+  const long result = remap(from, {to, from.size}, flags);
+  if (result != -EFAULT || from.size <= page_size()) return result;
+  const std::size_t half = round_down(from.size / 2, page_size());
+  const long upper = move_each({from.start + half, from.size - half}, to + half, flags);
+  return upper < 0 ? upper : move_each({from.start, half}, to, flags);
+}
+
 long protect(Range range, int protection) {
   return call(SYS_mprotect, range.start, range.size, protection);
+}
+
+long protect_with_key(Range range, int protection, int key) {
+  return call(SYS_pkey_mprotect, range.start, range.size, protection, key);
 }
 
 long advise(Range range, int advice) { return call(SYS_madvise, range.start, range.size, advice); }

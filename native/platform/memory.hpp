@@ -13,6 +13,8 @@ inline constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 // Zeros that cost no memory, and no commit charge, until they are written.
 inline constexpr int kLazyZeros = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
+inline constexpr int kKeepSourceMapped = 4;  // MREMAP_DONTUNMAP, which older headers lack
+
 std::size_t page_size();
 std::size_t huge_page_size();
 
@@ -30,7 +32,11 @@ long unmap(void* start, std::size_t bytes);
 long remap(Range from, Range to, int flags);
 // Moves the memory itself, without a copy. It replaces what is at `to`, and leaves a hole.
 long move(Range from, Address to);
+// The same for a range of several mappings, which older kernels move only one at a time. If it
+// fails, some may have moved.
+long move_each(Range from, Address to, int flags = MREMAP_MAYMOVE | MREMAP_FIXED);
 long protect(Range range, int protection);
+long protect_with_key(Range range, int protection, int key);
 long advise(Range range, int advice);
 // Faults every page in for writing. Fails before Linux 5.14.
 long populate(Range range);

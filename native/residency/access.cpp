@@ -152,6 +152,15 @@ Status Residency::wire(Range range) {
   return {};
 }
 
+Status Residency::join(Range range) {
+  const Locked locked(pages.lock());
+  for (Page& page : pages.under(range)) {
+    pages.wait_until_usable(page);
+    if (page.state() == State::kSplit) EBBTIDE_TRY(loader.make_accessible(page, Access::kWrite));
+  }
+  return {};
+}
+
 void Residency::prefetch(Range range) {
   const Locked locked(pages.lock());
   for (Page& page : pages.under(range)) {

@@ -73,6 +73,8 @@ class Residency : private ResidencyParts {
   void unpin(std::span<const PinRequest> requests);
   // Pins the range for writing until its pages are freed, after which the owner calls discard().
   Status wire(Range range);
+  // Makes whole pages of those in the range that are split.
+  Status join(Range range);
   // Starts reading the range in, and does not wait.
   void prefetch(Range range);
 

@@ -49,7 +49,7 @@ const char* Subpages::check() {
 // A resident subpage keeps its slot too, which a job that fills its disk cannot afford.
 bool Subpages::is_worth_splitting(const Page& page) const {
   return max_resident_ != 0 && policy_.sparse_access.should_split(page) && !pages_.is_forking() &&
-         !disk_.is_nearly_full();
+         !disk_.is_nearly_full() && backend_.may_split(pages_.address(page));
 }
 
 void Subpages::split_if_sparse(Page& page) {

@@ -109,6 +109,11 @@ bool HostBackend::lend_zeros(Address page) { return map_anonymous(page, PROT_REA
 Status HostBackend::hand_to_kernel(Range range) { return protect(range, Access::kWrite); }
 
 Status HostBackend::prepare(Frame frame, bool zeroed) {
+  if (is_cut(frame)) {
+    EBBTIDE_TRY(map_anonymous(parking_address(frame), sys::kReadWrite));
+    EBBTIDE_TRY(bind(range_at(parking_address(frame))));
+    frames_[frame] = {kNoFrame, Access::kWrite, true};
+  }
   EBBTIDE_TRY(protect(frame, parking_address(frame), Access::kWrite));
   // A frame is charged in full, so all its memory must exist. On older kernels a write does that.
   const bool untouched = std::exchange(frames_[frame].untouched, false);

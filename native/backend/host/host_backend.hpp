@@ -38,6 +38,11 @@ class HostBackend final : public Backend, private SubpageBackend {
   Status copy_out(Frame frame, std::size_t offset, std::byte* to, std::size_t size) override;
   Status clear(Range range) override;
 
+  // A frame is *cut* once the owner has moved or protected parts of it. From then on only the owner
+  // may attach, protect or park it, until prepare() replaces its memory with a huge page again.
+  void mark_cut(Frame frame) { frames_[frame].is_cut = true; }
+  bool is_cut(Frame frame) const { return frames_[frame].is_cut; }
+
   void hold_spare_mappings() override;
   void release_spare_mappings() override;
 
@@ -54,6 +59,7 @@ class HostBackend final : public Backend, private SubpageBackend {
     Frame next_unused;
     Access access;
     bool untouched;
+    bool is_cut = false;
   };
   static constexpr Frame kNoFrame = UINT32_MAX;
 

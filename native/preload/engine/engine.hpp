@@ -15,6 +15,7 @@
 // The handler of SIGSEGV and SIGBUS serves faults and growth timers, and takes only the residency
 // lock. So it may interrupt a holder of any other, and every other way to that lock must block both
 // (EngineCall). Beware that libc's mask functions are hooked, and unblock them again.
+// The first touch of an anonymous mapping's page takes 3 and 5 too, and no holder makes one.
 // The program's own handlers never run while their thread holds one of 2 to 6, or a lock of the
 // next allocator (signals/deferral.hpp).
 #pragma once
@@ -23,6 +24,8 @@
 #include "ledger/protocol.hpp"
 #include "preload/engine/failures.hpp"
 #include "preload/engine/fork_mark.hpp"
+#include "preload/engine/masked_backend.hpp"
+#include "preload/engine/paged_stack.hpp"
 #include "preload/support/global.hpp"
 #include "residency/residency.hpp"
 
@@ -31,7 +34,8 @@ namespace ebbtide::preload {
 struct Engine {
   Ledger ledger;
   HostBackend backend;
-  Residency residency{backend, ledger};
+  MaskedBackend masked_backend{backend};
+  Residency residency{masked_backend, ledger};
   ForkMark fork_mark;
   // Changes in the child of each fork, where the pins and claims of the parent do not apply.
   std::uint32_t fork_generation = 0;
@@ -55,6 +59,7 @@ class EngineCall {
   Residency* operator->() const { return &engine().residency; }
 
  private:
+  StackKept stack_;
   SignalsBlocked blocked_;
 };
 

@@ -1,5 +1,6 @@
 // The calls that change mappings. In the arena they would tear frames apart, so each is either
-// carried out by the engine, or passed on after its range has been wired.
+// carried out by the engine, or passed on after its range has been wired. The zone of anonymous
+// mappings has calls of its own.
 
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -11,6 +12,9 @@
 #include "preload/engine/engine.hpp"
 #include "preload/engine/failures.hpp"
 #include "preload/hooks/exports.hpp"
+#include "preload/memory/anonymous_access.hpp"
+#include "preload/memory/anonymous_choice.hpp"
+#include "preload/memory/anonymous_mappings.hpp"
 #include "preload/memory/pins.hpp"
 #include "preload/memory/regions.hpp"
 #include "preload/process/growth.hpp"
@@ -22,7 +26,13 @@
 namespace ebbtide::preload {
 namespace {
 
+using anonymous::is_in_zone;
 using Protection = Region::Protection;
+
+template <class Result = int>
+Result as_libc_result(long result) {
+  return result < 0 ? fail<Result>(static_cast<int>(-result)) : (Result)result;
+}
 
 bool is_page_aligned(const void* start) { return address_of(start) % sys::page_size() == 0; }
 
@@ -34,6 +44,18 @@ Range managed_pages(const void* start, size_t size) {
 Range requested_pages(const void* start, size_t size) {
   constexpr std::size_t kBeyondAnyMapping = SIZE_MAX / 4;
   return {address_of(start), round_up(std::min(size, kBeyondAnyMapping), sys::page_size())};
+}
+
+// With no length, or an address that is not aligned, the kernel changes nothing.
+bool changes_zone(const void* start, size_t size) {
+  return is_in_zone(start) && is_page_aligned(start) && size != 0;
+}
+
+// For a call that the kernel has answered. To the kernel, the zone's holes are mappings.
+int unless_hole(const void* start, size_t size, int result) {
+  const bool has_hole = result == 0 && changes_zone(start, size) &&
+                        !anonymous::is_all_mapped(requested_pages(start, size));
+  return has_hole ? fail(ENOMEM) : result;
 }
 
 bool touches_reservation(const void* start, size_t size) {
@@ -140,10 +162,85 @@ bool free_some_mappings() {
   return probe == -ENOMEM && EngineCall()->give_up_mappings();
 }
 
+// A child that was made without the fork handlers must leave the engine alone.
+bool may_use_engine() {
+  return (has_joined() || (!is_vfork_child() && join())) && engine().fork_mark.is_set();
+}
+
+// Gives nothing if the mapping is to lie elsewhere.
+std::optional<long> map_in_zone(void* start, size_t size, MapRequest request, const void* caller) {
+  const Range wanted =
+      requested_pages(bytes_at(round_down(address_of(start), sys::page_size())), size);
+  const bool is_fixed = (request.flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) != 0;
+  if (is_fixed && !changes_zone(start, size)) return std::nullopt;
+  if (anonymous::can_be_paged(request, caller)) {
+    if (is_fixed) return anonymous::map_fixed(wanted, request, true);
+    if (!anonymous::belongs_in_zone(wanted, request.flags) || !may_use_engine())
+      return std::nullopt;
+    const std::optional<Address> placed =
+        anonymous::map(wanted.start, wanted.size, request.protection);
+    if (placed) anonymous::note_placed(wanted.start, *placed);
+    return placed;
+  }
+  if (!changes_zone(start, size)) return std::nullopt;
+  if (!is_fixed) request.flags |= MAP_FIXED_NOREPLACE;
+  const long result = with_claim(prepare_for_mapping(size, request.protection, request.flags,
+                                                     request.descriptor, request.offset),
+                                 [&] { return anonymous::map_fixed(wanted, request, false); });
+  return is_fixed || result >= 0 ? std::optional(result) : std::nullopt;
+}
+
+bool are_valid_for_remap(Range from, Range to, int flags) {
+  const bool is_fixed = (flags & MREMAP_FIXED) != 0, keeps = (flags & sys::kKeepSourceMapped) != 0;
+  return (flags & ~(MREMAP_MAYMOVE | MREMAP_FIXED | sys::kKeepSourceMapped)) == 0 &&
+         is_page_aligned(bytes_at(from.start)) && !to.empty() &&
+         (!(is_fixed || keeps) || (flags & MREMAP_MAYMOVE) != 0) &&
+         (!keeps || from.size == to.size) &&
+         (!is_fixed || (is_page_aligned(bytes_at(to.start)) && from.overlap(to).empty()));
+}
+
+// Between the zone and the rest of the arena, a mapping goes by way of the kernel's own addresses.
+void* remap_with_zone(Range from, Range to, int flags) {
+  const auto is_elsewhere_in_arena = [](Range range) {
+    return is_managed(bytes_at(range.start)) && !is_in_zone(bytes_at(range.start));
+  };
+  if (!is_elsewhere_in_arena(from) && !is_elsewhere_in_arena(to)) {
+    return as_libc_result<void*>(anonymous::remap(from, to.size, flags, to.start));
+  }
+  const int first_flags = flags & ~MREMAP_FIXED;
+  void* const between =
+      is_elsewhere_in_arena(from)
+          ? regions().move(from, to.size, first_flags, 0)
+          : as_libc_result<void*>(anonymous::remap(from, to.size, first_flags, 0,
+                                                   anonymous::Destination::kOutsideArena));
+  if (between == MAP_FAILED) return MAP_FAILED;
+  constexpr int kMoveTo = MREMAP_MAYMOVE | MREMAP_FIXED;
+  void* const moved = hook_mremap(between, to.size, to.size, kMoveTo, bytes_at(to.start));
+  if (moved == MAP_FAILED) {
+    const sys::KeepErrno keep;
+    hook_mremap(between, to.size, from.size, kMoveTo, bytes_at(from.start));
+  }
+  return moved;
+}
+
 }  // namespace
 
 HOOK(void*, mmap,
      (void* start, size_t size, int protection, int flags, int descriptor, off_t offset)) {
+  return map_for(__builtin_return_address(0), start, size, protection, flags, descriptor, offset);
+}
+
+HOOK(void*, mmap64,
+     (void* start, size_t size, int protection, int flags, int descriptor, off_t offset)) {
+  return map_for(__builtin_return_address(0), start, size, protection, flags, descriptor, offset);
+}
+
+void* map_for(const void* caller, void* start, size_t size, int protection, int flags,
+              int descriptor, off_t offset) {
+  if (const auto result =
+          map_in_zone(start, size, {protection, flags, descriptor, offset}, caller)) {
+    return as_libc_result<void*>(*result);
+  }
   if (is_pageable_file(start, size, protection, flags) && join()) {
     if (void* mapped = regions().map_file(size, descriptor, offset)) return mapped;
   }
@@ -176,14 +273,13 @@ HOOK(void*, mmap,
   });
 }
 
-HOOK(void*, mmap64,
-     (void* start, size_t size, int protection, int flags, int descriptor, off_t offset)) {
-  return hook_mmap(start, size, protection, flags, descriptor, offset);
-}
-
 HOOK(int, munmap, (void* start, size_t size)) {
   if (!is_managed(start)) return NEXT(munmap)(start, size);
   if (!is_page_aligned(start) || size == 0) return fail(EINVAL);
+  if (is_in_zone(start)) {
+    anonymous::note_unmapped(address_of(start));
+    return as_libc_result(anonymous::unmap(requested_pages(start, size)));
+  }
   regions().unmap(requested_pages(start, size));
   return 0;
 }
@@ -196,10 +292,8 @@ HOOK(void*, mremap, (void* start, size_t size, size_t new_size, int flags, void*
   }
   const Range from = requested_pages(start, size);
   const Range to = requested_pages(fixed ? target : start, new_size);
-  if (!is_page_aligned(start) || to.empty() ||
-      (fixed && (!may_move || !is_page_aligned(target) || !from.overlap(to).empty()))) {
-    return fail<void*>(EINVAL);
-  }
+  if (!are_valid_for_remap(from, to, flags)) return fail<void*>(EINVAL);
+  if (is_in_zone(start) || is_in_zone(bytes_at(to.start))) return remap_with_zone(from, to, flags);
   if ((flags & ~MREMAP_MAYMOVE) == 0 && (to.size <= from.size || !may_move)) {
     if (regions().first_in({from.start, 1}).is_hole()) return fail<void*>(EFAULT);
     if (to.size > from.size) return fail<void*>(ENOMEM);
@@ -215,6 +309,9 @@ HOOK(void*, mremap, (void* start, size_t size, size_t new_size, int flags, void*
 
 HOOK(int, mprotect, (void* start, size_t size, int protection)) {
   if (!is_managed(start) || !is_page_aligned(start)) return NEXT(mprotect)(start, size, protection);
+  if (changes_zone(start, size)) {
+    return as_libc_result(anonymous::protect(requested_pages(start, size), protection, -1));
+  }
   return protect(
       start, size, protection == sys::kReadWrite ? Protection::kReadWrite : Protection::kOther,
       "mprotect()", [&](void* at, size_t part) { return NEXT(mprotect)(at, part, protection); });
@@ -226,24 +323,35 @@ HOOK(int, pkey_mprotect, (void* start, size_t size, int protection, int key)) {
     return NEXT(pkey_mprotect)(at, part, protection, key);
   };
   if (!is_managed(start) || !is_page_aligned(start)) return call(start, size);
+  if (changes_zone(start, size)) {
+    return as_libc_result(anonymous::protect(requested_pages(start, size), protection, key));
+  }
   return protect(start, size, Protection::kOther, "pkey_mprotect()", call);
 }
 
 HOOK(int, msync, (void* start, size_t size, int flags)) {
   const auto call = [&](void* at, size_t part) { return NEXT(msync)(at, part, flags); };
   if (!is_managed(start) || !is_page_aligned(start)) return call(start, size);
+  if (is_in_zone(start)) return unless_hole(start, size, call(start, size));
   return for_each_mapped(start, size, AtHole::kGoOn,
                          [&](const Region& region) { return on_wired_parts(region.range, call); });
 }
 
 HOOK(int, mincore, (void* start, size_t size, unsigned char* states)) {
   const Pins pins(states, size / sys::page_size() + 1);
-  return NEXT(mincore)(start, size, states);
+  return unless_hole(start, size, NEXT(mincore)(start, size, states));
+}
+
+HOOK(int, munlock, (const void* start, size_t size)) {
+  return unless_hole(start, size, NEXT(munlock)(start, size));
 }
 
 HOOK(int, madvise, (void* start, size_t size, int advice)) {
   const auto call = [&](void* at, size_t part) { return NEXT(madvise)(at, part, advice); };
   if (!is_managed(start) || !is_page_aligned(start)) return call(start, size);
+  if (changes_zone(start, size)) {
+    return as_libc_result(anonymous::advise(requested_pages(start, size), advice));
+  }
   // Numbers that older headers lack.
   constexpr int kDontNeedLocked = 24, kLastHint = 25;
   return for_each_mapped(start, size, AtHole::kGoOn, [&](const Region& region) {

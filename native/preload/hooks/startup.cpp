@@ -13,6 +13,7 @@
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
 #include "preload/support/libc_code.hpp"
+#include "preload/support/unpaged_callers.hpp"
 
 namespace ebbtide::preload {
 namespace {
@@ -20,6 +21,7 @@ namespace {
 void prepare_for_job(const JobReference& job) {
   Ledger::mark_preloaded(job.path, job.inode);
   find_libc_code();
+  find_other_allocators();
   remember_preload_path();
   record_process_id();
   install_signal_handlers();

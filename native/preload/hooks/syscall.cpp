@@ -200,6 +200,8 @@ HOOK(long, syscall, (long number, long a, long b, long c, long d, long e, long f
   };
   if (!has_job() || takes_no_buffer(number)) return call(words);
   if (number == SYS_futex) return call_futex(words, call);
+  if (number == SYS_mmap && (d & (MAP_SHARED | MAP_ANONYMOUS)) == MAP_ANONYMOUS)
+    return sys::word(map_for(__builtin_return_address(0), bytes_at(a), b, c, d, e, f));
   if (const std::optional<long> result = through_hook_once(number, words)) return *result;
   if (!is_allowed(number, words)) return -1;
   std::optional<MaskWithoutReserved> mask;

@@ -7,7 +7,9 @@
 #include <sched.h>
 #include <threads.h>
 
+#include "preload/budget/monitor.hpp"
 #include "preload/engine/arena.hpp"
+#include "preload/memory/anonymous_access.hpp"
 #include "preload/memory/pins.hpp"
 #include "preload/signals/masks.hpp"
 #include "preload/signals/stacks.hpp"
@@ -58,6 +60,9 @@ HOOK(int, pthread_create,
   if (stack == nullptr) return EAGAIN;
   const int error = NEXT(pthread_create)(thread, attributes, start_libc_thread<void*>, stack);
   if (error != 0) stack->release();
+  // The hooks of mmap() may start no thread, and a program with its own allocator may call no
+  // other.
+  if (error == 0 && anonymous::has_zone()) budget_monitor().start();
   return error;
 }
 

@@ -4,13 +4,19 @@
 
 #include "ledger/division.hpp"
 #include "preload/engine/failures.hpp"
+#include "preload/memory/anonymous_access.hpp"
 #include "preload/support/messages.hpp"
 
 namespace ebbtide::preload {
 namespace {
 
 // Wires the range if it fits. If not, writes the reason.
-bool try_wire(Range range, const char* call, Text& reason) {
+bool try_wire(const volatile void* first, std::size_t size, const char* call, Text& reason) {
+  if (anonymous::is_in_zone(first)) {
+    anonymous::keep_in_memory({address_of(first), size});
+    return true;
+  }
+  const Range range = managed_part(first, size);
   if (range.empty()) return true;
   const EngineCall residency;
   const std::size_t page = engine().page_size();
@@ -36,6 +42,7 @@ bool try_wire(Range range, const char* call, Text& reason) {
 
 Range managed_part(const volatile void* start, std::size_t size) {
   if (!is_managed(start)) return {};
+  if (anonymous::is_in_zone(start)) return anonymous::prepare_to_pin({address_of(start), size});
   const std::size_t used = engine().residency.occupancy().pages_ever() * engine().page_size();
   return Range{address_of(start), std::min(size, arena().size)}.overlap({arena().start, used});
 }
@@ -63,7 +70,7 @@ void Pins::release() {
 bool wire(const volatile void* start, std::size_t size, const char* call) {
   if (!is_managed(start)) return true;
   Text line;
-  if (try_wire(managed_part(start, size), call, line << kMessagePrefix)) return true;
+  if (try_wire(start, size, call, line << kMessagePrefix)) return true;
   line.print_line();
   return false;
 }
@@ -71,7 +78,7 @@ bool wire(const volatile void* start, std::size_t size, const char* call) {
 void wire_or_stop(const volatile void* start, std::size_t size, const char* call) {
   if (!is_managed(start)) return;
   Text reason;
-  if (!try_wire(managed_part(start, size), call, reason)) stop(reason.c_str());
+  if (!try_wire(start, size, call, reason)) stop(reason.c_str());
 }
 
 }  // namespace ebbtide::preload

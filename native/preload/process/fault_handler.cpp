@@ -6,6 +6,7 @@
 #include "preload/engine/arena.hpp"
 #include "preload/engine/engine.hpp"
 #include "preload/engine/failures.hpp"
+#include "preload/memory/anonymous_access.hpp"
 #include "preload/signals/actions.hpp"
 #include "preload/signals/frames.hpp"
 
@@ -19,11 +20,29 @@ bool is_programs_bus_error(const siginfo_t& info) {
   return info.si_code != BUS_ADRERR || engine().residency.shows_file(address_of(info.si_addr));
 }
 
+bool serve_page(Address address, std::optional<Access> access) {
+  bool served = false;
+  require(engine().residency.fault(address, access, faulting_thread, served));
+  return served;
+}
+
+bool serve_in_zone(siginfo_t& info, std::optional<Access> access) {
+  const Address address = address_of(info.si_addr);
+  const anonymous::Fault fault = anonymous::examine_fault(address, access);
+  if (fault == anonymous::Fault::kUnmapped || fault == anonymous::Fault::kProtected) {
+    info.si_code = fault == anonymous::Fault::kUnmapped ? SEGV_MAPERR : SEGV_ACCERR;
+    return false;
+  }
+  return (fault == anonymous::Fault::kPaged && serve_page(address, access)) ||
+         !anonymous::fault_repeats(address);
+}
+
 // False if the signal is not the engine's. The kernel gives a handler fresh floating-point state
 // and puts back the thread's, so only errno is left to keep.
-bool serve(const siginfo_t& info, const ucontext_t& context) {
+bool serve(siginfo_t& info, const ucontext_t& context) {
   const sys::KeepErrno keep;
-  if (serve_growth_timer(info)) return true;
+  if (is_managed(bytes_at(free_stack_top(context)))) anonymous::keep_stack(free_stack_top(context));
+  if (serve_growth_timer(info) || is_report_of_paged_stack(info)) return true;
   if (info.si_code <= 0 || !is_managed(info.si_addr)) return false;
   require_registered();
   if (info.si_signo == SIGBUS && is_programs_bus_error(info)) return false;
@@ -31,9 +50,8 @@ bool serve(const siginfo_t& info, const ucontext_t& context) {
   if (const std::optional<bool> wrote = was_write(context)) {
     access = *wrote ? Access::kWrite : Access::kRead;
   }
-  bool served = false;
-  require(engine().residency.fault(address_of(info.si_addr), access, faulting_thread, served));
-  return served;
+  if (anonymous::is_in_zone(info.si_addr)) return serve_in_zone(info, access);
+  return serve_page(address_of(info.si_addr), access);
 }
 
 }  // namespace

@@ -48,6 +48,7 @@ KernelMask unlock_all() {
 }  // namespace
 
 void prepare_fork() {
+  keep_own_stack();
   // fork() would take this lock after ours, and its holder may be waiting for a thread that faults.
   lock_streams();
   // No handler may run while the locks below are held, since it could fork or allocate.

@@ -3,6 +3,7 @@
 #include "preload/budget/growth_timer.hpp"
 #include "preload/budget/monitor.hpp"
 #include "preload/engine/engine.hpp"
+#include "preload/memory/anonymous_access.hpp"
 #include "preload/memory/heap.hpp"
 #include "preload/memory/regions.hpp"
 #include "preload/support/job.hpp"
@@ -15,7 +16,11 @@ constinit Mutex lock;
 
 constexpr HeapQueries kHeapQueries{
     .allocations = [] { return heap().allocations(); },
-    .size_of_large_block_at = [](Address at) { return heap().size_of_large_block_at(at); },
+    .size_of_large_block_at =
+        [](Address at) {
+          return anonymous::is_in_zone(bytes_at(at)) ? anonymous::live_bytes_around(at)
+                                                     : heap().size_of_large_block_at(at);
+        },
 };
 
 Status open_parts() {

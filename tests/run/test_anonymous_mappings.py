@@ -1,0 +1,78 @@
+"""Private anonymous mappings are paged, and otherwise behave as the kernel's do."""
+
+import mmap
+import platform
+import re
+import shutil
+
+import pytest
+
+from support import MIB
+from support.c_programs import cases_of, library, program, run_paged, run_plainly
+
+TORTURE_PAGE = max(16 * 1024, mmap.PAGESIZE)
+KERNEL = tuple(int(part) for part in re.findall(r"\d+", platform.release())[:2])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _needs_every_call_covered():
+    if platform.machine() != "x86_64" or KERNEL < (5, 11):
+        pytest.skip("anonymous mappings are not paged on this machine")
+
+
+@pytest.mark.parametrize(("name", "case"), cases_of("anonymous"))
+def test_case_passes_as_on_stock(name, case):
+    run_plainly(program(name), case).succeeded()
+    outcome = run_paged(program(name), case).succeeded()
+    assert outcome.stats["spill_written_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("page", "pages", "seeds"),
+    [
+        (TORTURE_PAGE, 24, 40),
+        (2 * MIB, 48, 2),
+        pytest.param(TORTURE_PAGE, 24, 1000, marks=pytest.mark.long),
+        pytest.param(2 * MIB, 48, 40, marks=pytest.mark.long),
+    ],
+)
+def test_seeded_calls_end_as_on_stock(page, pages, seeds):
+    command = (program("anonymous_calls"), "seeded_calls", str(page), str(pages), str(seeds))
+    stock = run_plainly(*command).succeeded()
+    outcome = run_paged(*command, torture=page == TORTURE_PAGE).succeeded()
+    assert outcome.stdout.splitlines() == stock.stdout.splitlines()
+    assert outcome.stats["spill_read_bytes"] > 0
+
+
+def test_what_is_given_back_is_never_written():
+    stats = (
+        run_paged(program("anonymous"), "gives_everything_back", torture=False).succeeded().stats
+    )
+    assert stats["spill_written_bytes"] == 0
+    assert 8 * MIB <= stats["peak_live_bytes"] < 16 * MIB
+
+
+def test_small_arenas_share_pages():
+    stats = run_paged(program("anonymous"), "uses_small_arenas", torture=False).succeeded().stats
+    assert 128 * MIB <= stats["peak_live_bytes"] < 136 * MIB
+
+
+@pytest.mark.parametrize(("name", "fate"), [("libother.so", "paged"), ("libcuda.so.1", "kept")])
+def test_a_drivers_own_memory_is_not_paged(tmp_path, name, fate):
+    path = shutil.copy(library("mapping_library"), tmp_path / name)
+    assert (
+        run_paged(program("anonymous"), "maps_in_a_library", path).succeeded().stdout == f"{fate}\n"
+    )
+
+
+def test_the_memory_of_the_allocator_that_serves_libc_is_not_paged(monkeypatch):
+    path = library("mapping_library", "-DALLOCATOR")
+    command = (program("anonymous"), "maps_in_a_library", path)
+    monkeypatch.setenv("LD_PRELOAD", str(path))
+    assert run_paged(*command).succeeded().stdout == "kept\n"
+
+
+def test_nothing_is_paged_where_some_calls_are_not_covered(monkeypatch):
+    command = (program("anonymous"), "maps_in_a_library", library("mapping_library"))
+    monkeypatch.setenv("_EBBTIDE_PAGE_ALL", "off")
+    assert run_paged(*command).succeeded().stdout == "kept\n"
