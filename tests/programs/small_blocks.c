@@ -1,4 +1,5 @@
 // Small and medium blocks, which pass through slabs and the threads' caches.
+#include <dlfcn.h>
 #include <malloc.h>
 #include <sys/time.h>
 
@@ -255,4 +256,14 @@ SCENE(only_the_programs_blocks_leave) {
   page_out(fill(aligned_alloc(64, 128), 128), 128);
   page_out(fill(realloc(strdup("short"), 300), 300), 300);
   check_stays(text, 1);
+}
+
+// Loads the libraries in turn, so at one address, and says what becomes of a block of each.
+SCENE(allocates_in_libraries) {
+  for (char** path = arguments; *path != NULL; ++path) {
+    void* library = dlopen(*path, RTLD_NOW);
+    void* (*allocate_own)(size_t) = dlsym(library, "allocate_own");
+    puts(press_out(fill(allocate_own(100), 100), 100, 16) ? "paged" : "kept");
+    CHECK(dlclose(library) == 0);
+  }
 }

@@ -1,11 +1,12 @@
 """Where all memory can be paged, small blocks are, and what is freed of them is dead."""
 
 import ctypes.util
+import shutil
 
 import pytest
 
 from support import MIB, run_ebbtide
-from support.c_programs import program, run_paged
+from support.c_programs import library, program, run_paged
 
 NAME = "small_blocks"
 
@@ -39,15 +40,22 @@ def test_the_programs_blocks_are_paged_and_libcs_are_not():
     run_paged(program(NAME), "only_the_programs_blocks_leave").succeeded()
 
 
+def test_a_drivers_blocks_are_not_paged(tmp_path):
+    names = ("libplain.so", "libcuda.so.1")
+    paths = [shutil.copy(library("mapping_library"), tmp_path / name) for name in names]
+    outcome = run_paged(program(NAME), "allocates_in_libraries", *paths).succeeded()
+    assert outcome.stdout.split() == ["paged", "kept"]
+
+
 def test_short_programs_do_not_join_the_job():
     outcome = run_paged("sh", "-c", "ls -l /usr/lib > listing; ls / > listing", torture=False)
     assert outcome.succeeded().stats["processes"] == 0
 
 
 def test_a_preloaded_allocator_gives_way_once_its_blocks_pile_up():
-    if (library := ctypes.util.find_library("jemalloc")) is None:
+    if (jemalloc := ctypes.util.find_library("jemalloc")) is None:
         pytest.skip("libjemalloc is not installed")
     command = ("--", program(NAME), "more_than_the_budget")
-    outcome = run_ebbtide(*command, budget="96M", env={"LD_PRELOAD": library}).succeeded()
+    outcome = run_ebbtide(*command, budget="96M", env={"LD_PRELOAD": jemalloc}).succeeded()
     assert outcome.stats["peak_live_bytes"] > 100 * MIB
     assert outcome.stats["budget_held"]

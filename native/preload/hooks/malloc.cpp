@@ -23,6 +23,7 @@
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
 #include "preload/support/libc_code.hpp"
+#include "preload/support/unpaged_callers.hpp"
 
 #define CALLER __builtin_return_address(0)
 
@@ -61,11 +62,11 @@ bool is_ready(Hook& hook) {
 }
 
 // libc and the dynamic loader use their blocks with every signal blocked, and on the engine's own
-// threads. So theirs always come from the next allocator.
+// threads. So theirs always come from the next allocator, as do those of drivers.
 bool uses_cache(const void* caller) {
   if (!is_caching.load(std::memory_order_relaxed) || is_monitor_thread) return false;
   if (known_callers.contains(caller)) return true;
-  if (is_libc(caller)) return false;
+  if (is_libc(caller) || (pages_all_memory() && is_unpaged_caller(caller))) return false;
   known_callers.add(caller);
   return true;
 }
@@ -319,6 +320,13 @@ HOOK(int, malloc_trim, (std::size_t pad)) {
   thread_cache.empty();
   const bool released = has_joined() && EngineCall()->release_spare(SIZE_MAX) != 0;
   return NEXT(malloc_trim)(pad) | static_cast<int>(released);
+}
+
+// A driver may be the next to be loaded at those addresses.
+HOOK(int, dlclose, (void* library)) {
+  const int result = NEXT(dlclose)(library);
+  known_callers.clear();
+  return result;
 }
 
 // These only lock the next allocator's arenas.

@@ -34,7 +34,7 @@ constexpr auto kDrivers = std::to_array<std::string_view>(
      "libucs",    "libuct",    "libucp",     "libpsm",  "liburing"});
 
 // The loader keeps one copy of each library's path, so its address names the library.
-constinit std::array<const char*, 2> allocator_paths{};
+constinit std::array<const char*, 3> allocator_paths{};
 
 // Null for code that lies in no library.
 const char* path_of(const void* code) {
@@ -73,7 +73,8 @@ const char* path_of_definition(void* function) {
 }  // namespace
 
 void find_other_allocators() {
-  allocator_paths = {path_of_definition(look_up(RTLD_DEFAULT, "calloc")),
+  allocator_paths = {path_of_definition(look_up(RTLD_DEFAULT, "malloc")),
+                     path_of_definition(look_up(RTLD_DEFAULT, "calloc")),
                      path_of(look_up(RTLD_NEXT, "calloc"))};
 }
 
@@ -83,6 +84,7 @@ bool is_unpaged_caller(const void* code) {
   if (std::ranges::find(allocator_paths, path) != allocator_paths.end()) return true;
   std::string_view name = path;
   name.remove_prefix(name.rfind('/') + 1);
+  if (name.starts_with("libpthread.")) return true;  // a part of libc, before glibc 2.34
   return std::ranges::any_of(kDrivers, [&](auto start) { return name.starts_with(start); });
 }
 

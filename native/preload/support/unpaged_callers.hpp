@@ -1,4 +1,4 @@
-// The libraries whose anonymous mappings are never paged.
+// The libraries whose anonymous mappings and small blocks are never paged.
 //
 // A driver gives its own memory to its device in ways that no hook sees. And libc, like the
 // engine's own threads, calls malloc with every signal blocked, so no allocator that serves those
