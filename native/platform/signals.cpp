@@ -21,6 +21,7 @@ namespace ebbtide::sys {
 namespace {
 
 KernelMask change_mask(int how, KernelMask mask) {
+  if (how != SIG_UNBLOCK) mask &= ~mask_of(SIGSYS);
   KernelMask old = 0;
   call(SYS_rt_sigprocmask, how, &mask, &old, sizeof mask);
   return old;

@@ -17,9 +17,10 @@ constexpr KernelMask mask_of(int signal) { return KernelMask{1} << (signal - 1);
 // glibc's own signals. Its setuid() waits until every thread has handled the second.
 inline constexpr int kCancelSignal = 32, kSetuidSignal = 33;
 inline constexpr KernelMask kUnblockable = mask_of(SIGKILL) | mask_of(SIGSTOP);
-// The signals that the engine needs for itself. The kernel kills a thread that causes one while
-// blocking it, so they are blocked only where nothing can cause them.
-inline constexpr KernelMask kReservedSignals = mask_of(SIGSEGV) | mask_of(SIGBUS);
+inline constexpr KernelMask kFaultSignals = mask_of(SIGSEGV) | mask_of(SIGBUS);
+// The signals that the preload needs for itself. The kernel kills a thread that causes one while
+// blocking it. So faults are blocked only where nothing can cause them, and SIGSYS never is.
+inline constexpr KernelMask kReservedSignals = kFaultSignals | mask_of(SIGSYS);
 constexpr bool is_reserved(int signal) {
   return signal >= 1 && signal <= 64 && (kReservedSignals & mask_of(signal)) != 0;
 }
@@ -42,7 +43,7 @@ struct KernelAction {
 
 namespace ebbtide::sys {
 
-// These change the calling thread's mask, and return the one that it had.
+// These change the calling thread's mask, and return the one that it had. They leave out SIGSYS.
 KernelMask set_signal_mask(KernelMask mask);
 KernelMask block_signals(KernelMask mask);
 KernelMask unblock_signals(KernelMask mask);

@@ -62,8 +62,7 @@ void Condition::notify(int threads) {
 SignalsBlocked::SignalsBlocked() {
   // glibc's setuid() waits until every thread has handled that signal, which touches nothing of
   // ours.
-  constexpr KernelMask kAllButSetuid = ~mask_of(kSetuidSignal);
-  sys::call(SYS_rt_sigprocmask, SIG_BLOCK, &kAllButSetuid, &saved_, sizeof saved_);
+  saved_ = sys::block_signals(~mask_of(kSetuidSignal));
 }
 
 SignalsBlocked::~SignalsBlocked() {

@@ -18,6 +18,7 @@ TOPICS = [
     "budget",
     "huge pages",
     "overcommit",
+    "system calls",
     "NUMA",
     "drivers",
     "allocators",

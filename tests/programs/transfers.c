@@ -146,7 +146,7 @@ CASE(stdio_buffer_in_a_block) {
   char* buffer = out_zeros(64 * KIB);
   CHECK(setvbuf(stream, buffer, _IOFBF, 64 * KIB) == 0);
   for (size_t at = 0; at < 1000; ++at) fputc(pattern_at(at), stream);
-  check_stays(buffer, 64 * KIB);
+  press_out(buffer, 64 * KIB, 16);  // it leaves only where calls are trapped
   CHECK(fclose(stream) == 0 && yields_pattern(file, 1000));
 }
 

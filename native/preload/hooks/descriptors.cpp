@@ -8,11 +8,12 @@
 #include <algorithm>
 
 #include "preload/hooks/exports.hpp"
+#include "preload/support/dispatch.hpp"
 #include "preload/support/hook.hpp"
 
 namespace ebbtide::preload {
 
-HOOK(int, close, (int number)) { return NEXT(close)(unless_ours(number)); }
+HOOK(int, close, (int number)) { return UNTRAPPED(close)(unless_ours(number)); }
 
 HOOK(int, close_range, (unsigned first, unsigned last, int flags)) {
   const auto close_all = [&](unsigned low, unsigned high) {

@@ -31,7 +31,8 @@ const char* own_path = nullptr;
 
 // Pins would never be released after a vfork, so managed strings are copied instead. The copy
 // belongs to the thread: a vfork child that execs leaves it for its parent's next call to free.
-thread_local constinit Range thread_copy{};
+// A hook's call is trapped in turn, so each of the two has a copy of its own.
+thread_local constinit Range copy_of_hook{}, copy_of_trap{};
 
 std::span<char* const> entries(List list) {
   std::size_t count = 0;
@@ -74,8 +75,9 @@ bool has_managed(List list) {
 // A program's path, arguments and environment, as the kernel should get them.
 class ExecArguments {
  public:
-  ExecArguments(const char* given_path, List given_arguments, List given_environment)
-      : path(given_path), arguments(given_arguments), environment(given_environment) {
+  ExecArguments(const char* given_path, List given_arguments, List given_environment,
+                Range& copy = copy_of_hook)
+      : path(given_path), arguments(given_arguments), environment(given_environment), copy_(copy) {
     if (!has_job()) return;
     preload_ = value_of(environment, kPreload);
     lacks_preload_ = preload_ == nullptr || !names_this_library(preload_);
@@ -89,7 +91,7 @@ class ExecArguments {
     void* memory = sys::map_private(used_);
     failed = memory == nullptr;
     if (failed) return;
-    thread_copy = {address_of(memory), std::exchange(used_, 0)};
+    copy_ = {address_of(memory), std::exchange(used_, 0)};
     lay_out();
   }
   ExecArguments(const ExecArguments&) = delete;
@@ -102,16 +104,16 @@ class ExecArguments {
   bool failed = false;
 
  private:
-  static void release() {
-    if (!thread_copy.empty()) sys::unmap(bytes_at(thread_copy.start), thread_copy.size);
-    thread_copy = {};
+  void release() {
+    if (!copy_.empty()) sys::unmap(bytes_at(copy_.start), copy_.size);
+    copy_ = {};
   }
-  static bool writing() { return !thread_copy.empty(); }
+  bool writing() const { return !copy_.empty(); }
 
   char* concatenate(std::initializer_list<std::string_view> parts) {
-    char* start = reinterpret_cast<char*>(thread_copy.start + used_);
+    char* start = reinterpret_cast<char*>(copy_.start + used_);
     for (const std::string_view part : parts) {
-      if (writing()) std::memcpy(bytes_at(thread_copy.start + used_), part.data(), part.size());
+      if (writing()) std::memcpy(bytes_at(copy_.start + used_), part.data(), part.size());
       used_ += part.size();
     }
     ++used_;
@@ -120,7 +122,7 @@ class ExecArguments {
 
   List copy(List list, bool is_environment) {
     used_ = round_up(used_, sizeof(char*));
-    const Address table = thread_copy.start + used_;
+    const Address table = copy_.start + used_;
     used_ += (entries(list).size() + 3) * sizeof(char*);
     std::size_t count = 0;
     const auto append = [&](char* entry) {
@@ -149,6 +151,7 @@ class ExecArguments {
     environment = new_environment;
   }
 
+  Range& copy_;
   const char* preload_ = nullptr;
   bool lacks_preload_ = false;
   bool lacks_job_ = false;
@@ -157,6 +160,7 @@ class ExecArguments {
 
 // For libc's own spawning, which reads the environment with every signal blocked.
 void wire_environment() {
+  if (pages_all_memory()) return;  // faults are then never blocked
   constexpr const char* kPurpose = "the environment";
   wire_or_stop(environ, entries(environ).size_bytes() + sizeof(char*), kPurpose);
   for (const char* entry : entries(environ)) {
@@ -166,6 +170,7 @@ void wire_environment() {
 
 template <class Run>
 auto with_shell(const char* command, Run run) {
+  if (pages_all_memory()) return run();
   wire_environment();
   const Pins pins(command, is_managed(command) ? std::strlen(command) + 1 : 0);
   return run();
@@ -189,6 +194,18 @@ int with_list(const char* first, va_list rest, Run run) {
 }  // namespace
 
 void remember_preload_path() { own_path = library_path(); }
+
+long exec_from_trap(long number, Words words, Interruption& interruption, KernelMask mask) {
+  long* const given = &words[number == SYS_execveat ? 1 : 0];
+  const ExecArguments exec(reinterpret_cast<const char*>(given[0]),
+                           reinterpret_cast<List>(given[1]), reinterpret_cast<List>(given[2]),
+                           copy_of_trap);
+  if (exec.failed) return -ENOMEM;
+  given[0] = sys::word(exec.path);
+  given[1] = sys::word(exec.arguments);
+  given[2] = sys::word(exec.environment);
+  return interruption.call(number, words, mask);
+}
 
 #define HOOK_EXEC(name)                                                                          \
   HOOK(int, name, (const char* path, List arguments, List environment)) {                        \
@@ -214,8 +231,9 @@ HOOK(int, execveat,
      (int directory, const char* path, List arguments, List environment, int flags)) {
   const ExecArguments exec(path, arguments, environment);
   if (exec.failed) return fail(ENOMEM);
-  return static_cast<int>(sys::gate(SYS_execveat, long{directory}, exec.path, exec.arguments,
-                                    exec.environment, long{flags}));
+  const Words words{directory, sys::word(exec.path), sys::word(exec.arguments),
+                    sys::word(exec.environment), flags};
+  return static_cast<int>(next_syscall(SYS_execveat, words));
 }
 
 #define HOOK_EXEC_LIST(name, call)                                                                \

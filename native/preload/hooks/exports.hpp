@@ -1,4 +1,4 @@
-// The hooks that other hooks call. syscall() uses most of them.
+// The hooks that other hooks call. syscall() and the trap use most of them.
 #pragma once
 
 #include <sys/socket.h>
@@ -6,8 +6,10 @@
 #include <sys/uio.h>
 
 #include <csignal>
+#include <optional>
 
 #include "platform/signals.hpp"
+#include "preload/signals/interruption.hpp"
 #include "preload/support/hook.hpp"
 
 namespace ebbtide::preload {
@@ -56,6 +58,19 @@ EXPORT(int, dup3, (int, int, int))
 EXPORT(int, sigaltstack, (const stack_t*, stack_t*))
 // Replaces the rt_sigaction system call, which has no libc function of its own.
 long raw_sigaction(int signal, const KernelAction* action, KernelAction* old, size_t mask_size);
+
+// The next syscall(), which is trapped like any other code.
+long next_syscall(long number, const Words& words);
+
+// What syscall() and the trap have in common.
+
+// Gives nothing if the call has no hook, or needs none. It returns as libc does.
+std::optional<long> through_hook(long number, Words words);
+bool changes_managed_mapping(long number, const Words& words);
+// False, with errno set, for a call that would give the kernel memory that may move.
+bool is_allowed(long number, const Words& words);
+// Makes an execve or execveat with that mask, and returns as the kernel does.
+long exec_from_trap(long number, Words words, Interruption& interruption, KernelMask mask);
 
 // What libc's fortified variants do when a size exceeds the buffer.
 extern "C" [[noreturn]] void fail_buffer_check() __asm__("__chk_fail");

@@ -9,6 +9,7 @@
 #include "platform/files.hpp"
 #include "preload/engine/arena.hpp"
 #include "preload/hooks/exports.hpp"
+#include "preload/hooks/traps.hpp"
 #include "preload/memory/transfer.hpp"
 #include "preload/process/descriptors.hpp"
 #include "preload/process/growth.hpp"
@@ -82,18 +83,18 @@ ssize_t between_processes(Next next, Direction direction, pid_t other, const iov
 #define HOOK_PLAIN(name, Buffer, direction)                                                    \
   HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size)) {                           \
     return single(descriptor, direction, -1, start, size, [&](void* at, size_t part, size_t) { \
-      return NEXT(name)(unless_ours(descriptor), at, part);                                    \
+      return TRANSFER(name)(unless_ours(descriptor), at, part);                                \
     });                                                                                        \
   }
 HOOK_PLAIN(read, void*, Direction::kIn)
 HOOK_PLAIN(write, const void*, Direction::kOut)
 
-#define HOOK_POSITIONAL(name, Buffer, direction)                                                  \
-  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size, off_t offset)) {                \
-    return single(descriptor, direction, offset, start, size,                                     \
-                  [&](void* at, size_t part, size_t done) {                                       \
-                    return NEXT(name)(unless_ours(descriptor), at, part, advanced(offset, done)); \
-                  });                                                                             \
+#define HOOK_POSITIONAL(name, Buffer, direction)                                              \
+  HOOK(ssize_t, name, (int descriptor, Buffer start, size_t size, off_t offset)) {            \
+    return single(                                                                            \
+        descriptor, direction, offset, start, size, [&](void* at, size_t part, size_t done) { \
+          return TRANSFER(name)(unless_ours(descriptor), at, part, advanced(offset, done));   \
+        });                                                                                   \
   }
 HOOK_POSITIONAL(pread, void*, Direction::kIn)
 HOOK_POSITIONAL(pread64, void*, Direction::kIn)
@@ -116,7 +117,7 @@ HOOK(ssize_t, __pread64_chk,
 #define HOOK_VECTORED(name, direction, offset, parameters, arguments)                            \
   HOOK(ssize_t, name, (int descriptor, const iovec* buffers, int count COMMA_LIST parameters)) { \
     const auto call = [&](const iovec* window, int parts, [[maybe_unused]] size_t done) {        \
-      return NEXT(name)(unless_ours(descriptor), window, parts COMMA_LIST arguments);            \
+      return TRANSFER(name)(unless_ours(descriptor), window, parts COMMA_LIST arguments);        \
     };                                                                                           \
     return with_claim(growth_of(descriptor, direction, offset, buffers_of(buffers, count)),      \
                       [&] { return vectored(descriptor, direction, buffers, count, call); });    \
@@ -138,7 +139,7 @@ HOOK(ssize_t, vmsplice, (int descriptor, const iovec* buffers, size_t count, uns
   return vectored(
       descriptor, reads ? Direction::kIn : Direction::kOut, buffers, static_cast<long>(count),
       [&](const iovec* window, size_t parts, size_t) {
-        return NEXT(vmsplice)(descriptor, window, parts, flags);
+        return TRANSFER(vmsplice)(descriptor, window, parts, flags);
       },
       reads ? Splitting::kStream : Splitting::kRetained);
 }
@@ -146,7 +147,7 @@ HOOK(ssize_t, vmsplice, (int descriptor, const iovec* buffers, size_t count, uns
 HOOK(ssize_t, getrandom, (void* start, size_t size, unsigned flags)) {
   return transfer_buffer(
       -1, Direction::kIn, start, size,
-      [&](void* at, size_t part, size_t) { return NEXT(getrandom)(at, part, flags); },
+      [&](void* at, size_t part, size_t) { return TRANSFER(getrandom)(at, part, flags); },
       Splitting::kFile);
 }
 
@@ -164,12 +165,12 @@ HOOK(void, arc4random_buf, (void* start, size_t size)) {
   transfer_buffer(-1, Direction::kIn, start, size, fill, Splitting::kFile);
 }
 
-#define HOOK_BETWEEN_PROCESSES(name, direction)                                              \
-  HOOK(ssize_t, name,                                                                        \
-       (pid_t other, const iovec* ours, long count, const iovec* theirs, long their_count,   \
-        long flags)) {                                                                       \
-    return between_processes(NEXT(name), direction, other, ours, count, theirs, their_count, \
-                             flags);                                                         \
+#define HOOK_BETWEEN_PROCESSES(name, direction)                                                  \
+  HOOK(ssize_t, name,                                                                            \
+       (pid_t other, const iovec* ours, long count, const iovec* theirs, long their_count,       \
+        long flags)) {                                                                           \
+    return between_processes(TRANSFER(name), direction, other, ours, count, theirs, their_count, \
+                             flags);                                                             \
   }
 HOOK_BETWEEN_PROCESSES(process_vm_readv, Direction::kIn)
 HOOK_BETWEEN_PROCESSES(process_vm_writev, Direction::kOut)

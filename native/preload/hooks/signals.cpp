@@ -8,6 +8,7 @@
 
 #include "preload/hooks/exports.hpp"
 #include "preload/hooks/startup.hpp"
+#include "preload/hooks/traps.hpp"
 #include "preload/memory/pins.hpp"
 #include "preload/process/fault_handler.hpp"
 #include "preload/signals/actions.hpp"
@@ -77,14 +78,15 @@ namespace {
 int set_by_libc(int signal, const KernelAction* action, KernelAction* old) {
   const Action wanted = action != nullptr ? for_libc(*action) : Action{};
   Action previous{};
-  if (NEXT(sigaction)(signal, action != nullptr ? &wanted : nullptr, &previous) != 0) return -1;
+  if (UNTRAPPED(sigaction)(signal, action != nullptr ? &wanted : nullptr, &previous) != 0)
+    return -1;
   *old = for_kernel(previous);
   return 0;
 }
 
 }  // namespace
 
-void install_signal_handlers() { take_over_signals(set_by_libc, on_fault); }
+void install_signal_handlers() { take_over_signals(set_by_libc, on_fault, on_trap); }
 
 long raw_sigaction(int signal, const KernelAction* action, KernelAction* old, size_t mask_size) {
   if (mask_size != sizeof(KernelMask)) return fail(EINVAL);

@@ -3,7 +3,8 @@
 
 #include "preload/engine/arena.hpp"
 #include "preload/hooks/exports.hpp"
-#include "preload/memory/pins.hpp"
+#include "preload/hooks/traps.hpp"
+#include "preload/memory/staging.hpp"
 #include "preload/memory/transfer.hpp"
 #include "preload/support/hook.hpp"
 
@@ -37,9 +38,8 @@ bool ends_read(msghdr& message) {
 // `call` gets a message for each window. Only the first has the address and sends the control
 // data, whereas control data may arrive with any.
 template <class Call>
-ssize_t exchange(int socket, Direction direction, msghdr& message, int flags, const Call& call) {
-  Pins pins(message.msg_name, message.msg_namelen);
-  pins.add(message.msg_control, message.msg_controllen);
+ssize_t exchange_in_windows(int socket, Direction direction, msghdr& message, int flags,
+                            const Call& call) {
   if (buffers_of(message).empty()) return call(message);
   const msghdr given = message;
   const bool receives = direction == Direction::kIn;
@@ -65,6 +65,20 @@ ssize_t exchange(int socket, Direction direction, msghdr& message, int flags, co
       call_window);
 }
 
+// Leaves the results in `message`, which is not managed.
+template <class Call>
+ssize_t exchange(int socket, Direction direction, msghdr& message, int flags, const Call& call) {
+  Staging staging;
+  msghdr staged = message;
+  staged.msg_name = staging.add(static_cast<char*>(message.msg_name), message.msg_namelen);
+  staged.msg_control = staging.add(static_cast<char*>(message.msg_control), message.msg_controllen);
+  const ssize_t moved = exchange_in_windows(socket, direction, staged, flags, call);
+  message.msg_namelen = staged.msg_namelen;
+  message.msg_controllen = staged.msg_controllen;
+  message.msg_flags = staged.msg_flags;
+  return staging.copy_back() ? moved : fail(EFAULT);
+}
+
 bool involves_managed(mmsghdr* messages, unsigned count) {
   if (!has_joined() || messages == nullptr) return false;
   return std::ranges::any_of(std::span(messages, std::min<unsigned>(count, UIO_MAXIOV)),
@@ -88,32 +102,35 @@ int one_by_one(mmsghdr* messages, unsigned count, const Move& move) {
 
 HOOK(ssize_t, recvfrom,
      (int socket, void* start, size_t size, int flags, sockaddr* from, socklen_t* from_size)) {
-  Pins pins(from, sizeof(sockaddr_storage));
-  pins.add(from_size, sizeof *from_size);
+  Staging staging;
+  from = staging.add(from, sizeof(sockaddr_storage));
+  from_size = staging.add(from_size);
   const auto call = [&](void* at, size_t part, size_t done) {
-    return NEXT(recvfrom)(socket, at, part, flags, done == 0 ? from : nullptr, from_size);
+    return TRANSFER(recvfrom)(socket, at, part, flags, done == 0 ? from : nullptr, from_size);
   };
-  return transfer_buffer(socket, Direction::kIn, start, size, call, splitting_for(flags),
-                         (flags & MSG_WAITALL) != 0);
+  const ssize_t moved = transfer_buffer(socket, Direction::kIn, start, size, call,
+                                        splitting_for(flags), (flags & MSG_WAITALL) != 0);
+  return staging.copy_back() ? moved : fail(EFAULT);
 }
 
 HOOK(ssize_t, sendto,
      (int socket, const void* start, size_t size, int flags, const sockaddr* to,
       socklen_t to_size)) {
-  const Pins pins(to, to_size);
+  Staging staging;
+  to = staging.add(to, to_size);
   const auto call = [&](void* at, size_t part, size_t) {
-    return NEXT(sendto)(socket, at, part, flags, to, to_size);
+    return TRANSFER(sendto)(socket, at, part, flags, to, to_size);
   };
   return transfer_buffer(socket, Direction::kOut, start, size, call, splitting_for(flags));
 }
 
 HOOK(ssize_t, recv, (int socket, void* start, size_t size, int flags)) {
-  if (!is_managed(start)) return NEXT(recv)(socket, start, size, flags);
+  if (!is_managed(start)) return TRANSFER(recv)(socket, start, size, flags);
   return hook_recvfrom(socket, start, size, flags, nullptr, nullptr);
 }
 
 HOOK(ssize_t, send, (int socket, const void* start, size_t size, int flags)) {
-  if (!is_managed(start)) return NEXT(send)(socket, start, size, flags);
+  if (!is_managed(start)) return TRANSFER(send)(socket, start, size, flags);
   return hook_sendto(socket, start, size, flags, nullptr, 0);
 }
 
@@ -128,25 +145,27 @@ HOOK(ssize_t, __recvfrom_chk,
 }
 
 HOOK(ssize_t, recvmsg, (int socket, msghdr* message, int flags)) {
-  if (!involves_managed(message)) return NEXT(recvmsg)(socket, message, flags);
+  if (!involves_managed(message)) return TRANSFER(recvmsg)(socket, message, flags);
   msghdr copy = *message;
-  const ssize_t moved = exchange(socket, Direction::kIn, copy, flags,
-                                 [&](msghdr& part) { return NEXT(recvmsg)(socket, &part, flags); });
+  const ssize_t moved = exchange(socket, Direction::kIn, copy, flags, [&](msghdr& part) {
+    return TRANSFER(recvmsg)(socket, &part, flags);
+  });
   *message = copy;
   return moved;
 }
 
 HOOK(ssize_t, sendmsg, (int socket, const msghdr* message, int flags)) {
-  if (!involves_managed(message)) return NEXT(sendmsg)(socket, message, flags);
+  if (!involves_managed(message)) return TRANSFER(sendmsg)(socket, message, flags);
   msghdr copy = *message;
   return exchange(socket, Direction::kOut, copy, flags,
-                  [&](msghdr& part) { return NEXT(sendmsg)(socket, &part, flags); });
+                  [&](msghdr& part) { return TRANSFER(sendmsg)(socket, &part, flags); });
 }
 
 HOOK(int, recvmmsg, (int socket, mmsghdr* messages, unsigned count, int flags, timespec* timeout)) {
-  const Pins pins(timeout, sizeof *timeout);
-  if (!involves_managed(messages, count)) {
-    return NEXT(recvmmsg)(socket, messages, count, flags, timeout);
+  if (!involves_managed(messages, count) && transferring_trap == nullptr) {
+    Staging staging;
+    const int received = UNTRAPPED(recvmmsg)(socket, messages, count, flags, staging.add(timeout));
+    return staging.copy_back() ? received : fail(EFAULT);
   }
   // As in the kernel, the time-out is looked at only between messages.
   const sys::Nanoseconds deadline =
@@ -160,7 +179,8 @@ HOOK(int, recvmmsg, (int socket, mmsghdr* messages, unsigned count, int flags, t
 }
 
 HOOK(int, sendmmsg, (int socket, mmsghdr* messages, unsigned count, int flags)) {
-  if (!involves_managed(messages, count)) return NEXT(sendmmsg)(socket, messages, count, flags);
+  if (!involves_managed(messages, count))
+    return UNTRAPPED(sendmmsg)(socket, messages, count, flags);
   bool came_up_short = false;
   return one_by_one(messages, count, [&](msghdr& message, int) -> std::optional<ssize_t> {
     if (came_up_short) return std::nullopt;

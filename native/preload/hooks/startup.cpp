@@ -8,7 +8,11 @@
 
 #include "ledger/ledger.hpp"
 #include "ledger/protocol.hpp"
+#include "platform/process.hpp"
+#include "platform/sync.hpp"
 #include "preload/engine/arena.hpp"
+#include "preload/hooks/traps.hpp"
+#include "preload/signals/actions.hpp"
 #include "preload/signals/threads.hpp"
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
@@ -18,6 +22,16 @@
 namespace ebbtide::preload {
 namespace {
 
+// A thread that another library's constructor has started would never be trapped.
+void trap_calls() {
+  const char* wish = std::getenv("_EBBTIDE_PAGE_ALL");
+  if (wish == nullptr || std::string_view(wish) != "on") return;
+  if (sys::thread_count() != 1) return;
+  const SignalsBlocked blocked;
+  covers_every_call = start_trapping();
+  wrap_installed_handler(kCancelSignal);
+}
+
 void prepare_for_job(const JobReference& job) {
   Ledger::mark_preloaded(job.path, job.inode);
   find_libc_code();
@@ -25,10 +39,9 @@ void prepare_for_job(const JobReference& job) {
   remember_preload_path();
   record_process_id();
   install_signal_handlers();
+  trap_calls();
   register_thread();
   install_fork_handlers();
-  const char* wish = std::getenv("_EBBTIDE_PAGE_ALL");
-  covers_every_call = wish != nullptr && std::string_view(wish) == "on";
   prepare_malloc();
   smallest_managed = job.smallest_managed;
 }

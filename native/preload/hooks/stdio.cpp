@@ -1,4 +1,5 @@
 // stdio passes large buffers straight to the kernel, by inner calls that no hook sees.
+// Where those are trapped, they need no help from here.
 #include <printf.h>
 
 #include <cstdarg>
@@ -16,6 +17,8 @@
 
 namespace ebbtide::preload {
 namespace {
+
+bool needs_help(const void* start) { return is_managed(start) && !pages_all_memory(); }
 
 // Keeps the windows of one call together.
 auto lock_stream(FILE* stream) {
@@ -39,7 +42,7 @@ template <class Next>
 size_t move_in_windows(Next next, Direction direction, void* start, size_t each, size_t count,
                        FILE* stream) {
   size_t size = 0;
-  if (!is_managed(start) || __builtin_mul_overflow(each, count, &size) || size == 0) {
+  if (!needs_help(start) || __builtin_mul_overflow(each, count, &size) || size == 0) {
     return next(start, each, count, stream);
   }
   if (size <= kFewBytes) return move_few(next, direction, start, size, stream) / each;
@@ -68,7 +71,7 @@ size_t move_items(Next next, Direction direction, void* start, size_t each, size
 
 // In doubt this returns true, which only costs a copy.
 bool prints_managed_text(const char* format, va_list arguments) {
-  if (!has_joined() || format == nullptr) return false;
+  if (!has_joined() || pages_all_memory() || format == nullptr) return false;
   if (is_managed(format)) return true;
   if (std::strchr(format, 's') == nullptr) return false;
   std::array<int, 32> types{};
@@ -139,7 +142,7 @@ HOOK_CHECKED_READ(__fread_unlocked_chk, fread_unlocked)
 
 #define HOOK_STRING(name)                                                               \
   HOOK(int, name, (const char* text, FILE* stream)) {                                   \
-    if (!is_managed(text)) return NEXT(name)(text, stream);                             \
+    if (!needs_help(text)) return NEXT(name)(text, stream);                             \
     const size_t length = std::strlen(text);                                            \
     return hook_fwrite(const_cast<char*>(text), 1, length, stream) == length ? 1 : EOF; \
   }
@@ -147,7 +150,7 @@ HOOK_STRING(fputs)
 HOOK_STRING(fputs_unlocked)
 
 HOOK(int, puts, (const char* text)) {
-  if (!is_managed(text)) return NEXT(puts)(text);
+  if (!needs_help(text)) return NEXT(puts)(text);
   const auto lock = lock_stream(stdout);
   if (hook_fputs(text, stdout) == EOF || std::fputc('\n', stdout) == EOF) return EOF;
   return static_cast<int>(std::min<size_t>(std::strlen(text) + 1, INT32_MAX));
@@ -197,6 +200,7 @@ HOOK_VARIADIC(__dprintf_chk, (int to, int level, const char* format, ...),
               hook___vdprintf_chk(to, level, format, arguments))
 
 HOOK(int, setvbuf, (FILE * stream, char* buffer, int mode, size_t size)) {
+  if (!needs_help(buffer)) return NEXT(setvbuf)(stream, buffer, mode, size);
   // A buffer too large to wire is left unused; stdio then allocates its own.
   return NEXT(setvbuf)(stream, wire(buffer, size, "setvbuf()") ? buffer : nullptr, mode, size);
 }

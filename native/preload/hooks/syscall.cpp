@@ -1,6 +1,5 @@
-// syscall(). The calls that have hooks go to them; for the rest, whatever looks like a pointer to
-// managed memory is pinned.
-#include <linux/futex.h>
+// syscall(). The calls that have hooks go to them; the rest are left to the trap. Where there is
+// none, whatever looks like a pointer to managed memory is pinned.
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
@@ -12,6 +11,7 @@
 #include "preload/engine/engine.hpp"
 #include "preload/hooks/dma.hpp"
 #include "preload/hooks/exports.hpp"
+#include "preload/hooks/futex.hpp"
 #include "preload/memory/pins.hpp"
 #include "preload/signals/masks.hpp"
 #include "preload/support/hook.hpp"
@@ -34,6 +34,17 @@ long through(Result (*hook)(Parameters...), const Words& words) {
   return [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
     return sys::word(hook(from_word<Parameters>(words[kIndex])...));
   }(std::index_sequence_for<Parameters...>{});
+}
+
+}  // namespace
+
+bool changes_managed_mapping(long number, const Words& words) {
+  constexpr std::array<long, 9> kCalls{SYS_mmap,  SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise,
+                                       SYS_mlock, SYS_mlock2, SYS_msync,  SYS_mbind};
+  const bool moves_in =
+      number == SYS_mremap && (words[3] & MREMAP_FIXED) != 0 && is_managed(bytes_at(words[4]));
+  return (is_managed(bytes_at(words[0])) || moves_in) &&
+         std::ranges::find(kCalls, number) != kCalls.end();
 }
 
 std::optional<long> through_hook(long number, Words words) {
@@ -73,12 +84,12 @@ std::optional<long> through_hook(long number, Words words) {
     case SYS_mlockall: return through(hook_mlockall, words);
     default: break;
   }
+  if (number == SYS_getrandom && is_managed(bytes_at(words[0]))) {
+    return through(hook_getrandom, words);
+  }
   // Allocators make these calls raw so as not to be re-entered; only the arena concerns us.
-  const bool moves_in =
-      number == SYS_mremap && (words[3] & MREMAP_FIXED) != 0 && is_managed(bytes_at(words[4]));
-  if (!is_managed(bytes_at(words[0])) && !moves_in) return std::nullopt;
+  if (!changes_managed_mapping(number, words)) return std::nullopt;
   switch (number) {
-    case SYS_getrandom: return through(hook_getrandom, words);
     case SYS_mmap: return through(hook_mmap, words);
     case SYS_munmap: return through(hook_munmap, words);
     case SYS_mremap: return through(hook_mremap, words);
@@ -91,6 +102,8 @@ std::optional<long> through_hook(long number, Words words) {
     default: return std::nullopt;
   }
 }
+
+namespace {
 
 // Another library's wrapper behind ours may make its call by syscall(), and must not reach our hook
 // again.
@@ -143,7 +156,8 @@ bool is_libuv_probe(const Words& words) {
   return static_cast<int>(words[0]) == ((parameters[2] & kKernelPolls) != 0 ? 64 : 256);
 }
 
-// False, with errno set, for a call that would give the kernel memory that may move.
+}  // namespace
+
 bool is_allowed(long number, const Words& words) {
   if (number == SYS_io_uring_setup) return may_use("io_uring", ENOSYS, is_libuv_probe(words));
   if (number == SYS_io_setup) return may_use("asynchronous I/O", ENOSYS);
@@ -164,45 +178,26 @@ bool is_allowed(long number, const Words& words) {
   return wired;
 }
 
-// A waiter needs its word only as it goes to sleep, and a call that found none may be repeated. So
-// sleepers pin nothing, unless their pages keep leaving.
-template <class Call>
-long call_futex(const Words& words, const Call& call) {
-  const auto pin = [&](Pins& pins) {
-    for (const int index : {0, 3, 4}) pins.add(bytes_at(words[index]), sizeof(timespec));
-  };
-  const int operation = static_cast<int>(words[1]) & FUTEX_CMD_MASK;
-  const bool repeatable = operation == FUTEX_WAIT || operation == FUTEX_WAIT_BITSET ||
-                          operation == FUTEX_WAKE || operation == FUTEX_WAKE_BITSET;
-  const Range word = managed_part(bytes_at(words[0]), sizeof(FutexWord));
-  constexpr int kAttempts = 4;
-  for (int attempt = 0; repeatable && attempt < kAttempts; ++attempt) {
-    // A word in a file's page has another futex key than its private copy, so the copy is made
-    // first.
-    if (attempt != 0 || (!word.empty() && !engine().residency.is_writable(word))) {
-      Pins briefly;
-      pin(briefly);
-    }
-    const long result = call(words);
-    if (result != -1 || errno != EFAULT) return result;
-  }
-  Pins pins;
-  pin(pins);
-  return call(words);
-}
-
-}  // namespace
-
 HOOK(long, syscall, (long number, long a, long b, long c, long d, long e, long f)) {
   Words words{a, b, c, d, e, f};
-  const auto call = [number](const Words& given) {
-    return std::apply([&](auto... word) { return NEXT(syscall)(number, word...); }, given);
+  const auto call = [number](const Words& given) { return next_syscall(number, given); };
+  // This way is never trapped.
+  const auto call_as_engine = [number](const Words& given) {
+    return std::apply([&](auto... word) { return sys::call(number, word...); }, given);
   };
-  if (!has_job() || takes_no_buffer(number)) return call(words);
-  if (number == SYS_futex) return call_futex(words, call);
+  if (!has_job()) return call(words);
+  if (number == SYS_futex) {
+    const FutexCall futex(words);
+    const long result = futex.needs_pages() ? futex.make(call_as_engine) : call_as_engine(words);
+    return result < 0 ? fail<long>(static_cast<int>(-result)) : result;
+  }
+  if (takes_no_buffer(number)) {
+    return number == SYS_clone ? call(words) : sys::gate(number, a, b, c, d, e, f);
+  }
   if (number == SYS_mmap && (d & (MAP_SHARED | MAP_ANONYMOUS)) == MAP_ANONYMOUS)
     return sys::word(map_for(__builtin_return_address(0), bytes_at(a), b, c, d, e, f));
   if (const std::optional<long> result = through_hook_once(number, words)) return *result;
+  if (pages_all_memory()) return call(words);
   if (!is_allowed(number, words)) return -1;
   std::optional<MaskWithoutReserved> mask;
   std::optional<WaitMask> wait_mask;
@@ -214,6 +209,10 @@ HOOK(long, syscall, (long number, long a, long b, long c, long d, long e, long f
   Pins pins;
   pin_by_guess(pins, words);
   return call(words);
+}
+
+long next_syscall(long number, const Words& words) {
+  return std::apply([&](auto... word) { return NEXT(syscall)(number, word...); }, words);
 }
 
 }  // namespace ebbtide::preload

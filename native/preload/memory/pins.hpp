@@ -17,9 +17,11 @@ Range managed_part(const volatile void* start, std::size_t size);
 // How much may be pinned before bulk transfers go through a copy instead.
 std::size_t max_transfer_pin_bytes();
 
-// Holds up to six ranges. Those outside the arena cost one comparison.
+// Ranges outside the arena cost one comparison.
 class Pins {
  public:
+  static constexpr std::size_t kCapacity = 6;
+
   Pins() {}  // NOLINT(modernize-use-equals-default): the union would delete it
   Pins(const volatile void* start, std::size_t size) { add(start, size); }
   Pins(const Pins&) = delete;
@@ -39,7 +41,7 @@ class Pins {
   void release();
 
   union {  // left uninitialised: this is on the path of every hooked call
-    std::array<PinRequest, 6> requests_;
+    std::array<PinRequest, kCapacity> requests_;
   };
   std::size_t count_ = 0;
   std::uint32_t fork_generation_ = 0;

@@ -11,7 +11,9 @@
 #include "preload/engine/engine.hpp"
 #include "preload/engine/failures.hpp"
 #include "preload/memory/pins.hpp"
+#include "preload/memory/scratch.hpp"
 #include "preload/support/finally.hpp"
+#include "preload/support/guarded_copy.hpp"
 #include "preload/support/hook.hpp"
 
 namespace ebbtide::preload {
@@ -58,31 +60,37 @@ class Windows {
     return call_.function(call_.context, window, done);
   }
 
-  ssize_t call_copied(std::size_t done, std::size_t size) {
-    if (!copy_.grow(size)) return fail(ENOMEM);
-    if (transfer_.direction == Direction::kOut) copy_window(done, size);
-    const iovec whole{copy_.data(), size};
-    const ssize_t moved = call_.function(call_.context, {&whole, 1}, done);
-    // With MSG_TRUNC a call reports more than it delivered.
-    if (transfer_.direction == Direction::kIn && moved > 0) {
-      copy_window(done, std::min<std::size_t>(moved, size));
+  // `copy` has room for the window, or is null for a mapping of the transfer's own.
+  ssize_t call_copied(std::size_t done, std::size_t size, std::byte* copy = nullptr) {
+    if (copy == nullptr) {
+      if (!copy_.grow(size)) return fail(ENOMEM);
+      copy = copy_.data();
     }
-    return moved;
+    // With MSG_TRUNC, a stream reports bytes that it has dropped, and leaves the buffer as it was.
+    const bool fills =
+        transfer_.direction == Direction::kOut || transfer_.splitting == Splitting::kMessage;
+    if (fills && !copy_window(Direction::kOut, done, size, copy)) return fail(EFAULT);
+    const iovec whole{copy, size};
+    const ssize_t moved = call_.function(call_.context, {&whole, 1}, done);
+    if (transfer_.direction == Direction::kOut || moved <= 0) return moved;
+    // With MSG_TRUNC a call reports more than it delivered.
+    return copy_window(Direction::kIn, done, std::min<std::size_t>(moved, size), copy)
+               ? moved
+               : fail(EFAULT);
   }
 
   void mark_dirty_and_release() { copy_ = {}; }
 
  private:
-  void copy_window(std::size_t done, std::size_t size) {
-    std::byte* at = copy_.data();
+  bool copy_window(Direction direction, std::size_t done, std::size_t size, std::byte* copy) {
+    const bool is_in = direction == Direction::kIn;
     for (const iovec& part : slice(transfer_.buffers, done, size, window_)) {
-      if (transfer_.direction == Direction::kIn) {
-        std::memcpy(part.iov_base, at, part.iov_len);
-      } else {
-        std::memcpy(at, part.iov_base, part.iov_len);
+      if (!guarded_copy(is_in ? part.iov_base : copy, is_in ? copy : part.iov_base, part.iov_len)) {
+        return false;
       }
-      at += part.iov_len;
+      copy += part.iov_len;
     }
+    return true;
   }
 
   const Transfer& transfer_;
@@ -142,6 +150,10 @@ ssize_t run_transfer(const Transfer& transfer, WindowCall call) {
   const bool single = splitting == Splitting::kMessage || splitting == Splitting::kRetained;
   Windows windows(transfer, call, window, pins);
   const Finally drop([&] { windows.mark_dirty_and_release(); });
+  if (total <= Scratch::kSize && splitting != Splitting::kRetained) {
+    Scratch scratch;
+    return windows.call_copied(0, total, scratch.data());
+  }
   std::size_t done = 0;
   while (true) {
     std::size_t size = window_size(splitting, total - done);

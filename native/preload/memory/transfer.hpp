@@ -2,7 +2,8 @@
 //
 // The buffers are split into windows, one call each, wherever the other end cannot tell. A window
 // is pinned if that stays within max_transfer_pin_bytes(), and otherwise goes through a copy. So
-// calls that block hold little memory, however many there are. All of this is signal-safe.
+// calls that block hold little memory, however many there are. A small transfer is always copied,
+// which costs less than a pin. All of this is signal-safe.
 #pragma once
 
 #include <sys/types.h>

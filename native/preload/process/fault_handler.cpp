@@ -9,6 +9,8 @@
 #include "preload/memory/anonymous_access.hpp"
 #include "preload/signals/actions.hpp"
 #include "preload/signals/frames.hpp"
+#include "preload/support/dispatch.hpp"
+#include "preload/support/guarded_copy.hpp"
 
 namespace ebbtide::preload {
 namespace {
@@ -59,7 +61,11 @@ bool serve(siginfo_t& info, const ucontext_t& context) {
 void on_fault(int, siginfo_t* info, void* raw_context) {
   auto* context = static_cast<ucontext_t*>(raw_context);
   ensure_signal_stack(*context);
-  if (!serve(*info, *context)) pass_on(info, context, IS_CALLED_BY_KERNEL(raw_context));
+  const bool is_called_by_kernel = IS_CALLED_BY_KERNEL(raw_context);
+  if (!serve(*info, *context) && !(info->si_code > 0 && abandon_guarded_copy(*context))) {
+    pass_on(info, context, is_called_by_kernel);
+  }
+  if (is_called_by_kernel && pages_all_memory()) return_from_signal(context);
 }
 
 }  // namespace ebbtide::preload

@@ -1,4 +1,4 @@
-// The handler of the reserved signals. It serves faults on paged memory and the growth timers, and
+// The handler of SIGSEGV and SIGBUS. It serves faults on paged memory and the growth timers, and
 // passes everything else on to the program.
 #pragma once
 

@@ -61,7 +61,7 @@ void prepare_fork() {
   suspend_growth_timers();
   regions().lock().lock();
   heap().lock().lock();
-  sys::block_signals(kReservedSignals);
+  sys::block_signals(kFaultSignals);
   require_registered();
   heap().before_fork();
   // A Python child soon copies part of its parent's objects, just by counting references.

@@ -3,11 +3,14 @@
 #include <array>
 #include <atomic>
 
+#include "preload/engine/arena.hpp"
 #include "preload/signals/deferral.hpp"
 #include "preload/signals/delivery.hpp"
 #include "preload/signals/frames.hpp"
+#include "preload/signals/interruption.hpp"
 #include "preload/signals/masks.hpp"
 #include "preload/signals/stacks.hpp"
+#include "preload/support/dispatch.hpp"
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
 
@@ -62,7 +65,11 @@ void on_signal(int signal, siginfo_t* info, void* raw_context) {
   auto* context = static_cast<ucontext_t*>(raw_context);
   ensure_signal_stack(*context);
   const Delivery delivery = delivery_of(signal, program_actions[signal].get(), *context);
-  if (!defer(delivery, *info, *context)) deliver(delivery, info, context);
+  if (!Interruption::take(delivery, *info, *context)) {
+    show_call_site(*info, *context);
+    if (!defer(delivery, *info, *context)) deliver(delivery, info, context);
+  }
+  if (pages_all_memory()) return_from_signal(context);
 }
 
 // Few other programs handle SIGURG at all, and Go's runtime does it in just this way.
@@ -75,13 +82,16 @@ bool is_from_go(int signal, const KernelAction& action) {
 
 // Keeps the program's action, and returns the one that the kernel gets in its place.
 KernelAction wrap(int signal, KernelAction action) {
+  // A cancellation must end a trapped call as any other signal does. libc's other handler may run
+  // inside ours, and so must let none of the program's in.
+  const bool is_libcs = signal == kSetuidSignal || (signal == kCancelSignal && !pages_all_memory());
+  if (signal == kSetuidSignal) action.mask |= kAllButFaults;
   // The child of a vfork shares our memory, and sets handlers that are not its parent's.
-  if (!is_function(action.handler) || is_wrapper(action.handler) || signal == kCancelSignal ||
-      signal == kSetuidSignal || is_vfork_child()) {
+  if (!is_function(action.handler) || is_wrapper(action.handler) || is_libcs || is_vfork_child()) {
     action.mask &= ~kReservedSignals;
     return action;
   }
-  if (is_from_go(signal, action)) leave_handlers_on_our_stacks();
+  if (is_from_go(signal, action) && !pages_all_memory()) leave_handlers_on_our_stacks();
   program_actions[signal].set(action);
   return {as_plain(on_signal), action.flags | SA_SIGINFO, action.restorer, kAllButFaults};
 }
@@ -99,13 +109,14 @@ KernelAction unwrap(KernelAction found, const KernelAction& kept) {
 
 }  // namespace
 
-void take_over_signals(ActionSetter set_by_libc, SignalHandler on_reserved) {
-  const KernelAction ours{as_plain(on_reserved), SA_SIGINFO | SA_ONSTACK | SA_RESTART, nullptr,
-                          kAllButFaults | kReservedSignals};
+void take_over_signals(ActionSetter set_by_libc, SignalHandler on_fault, SignalHandler on_trap) {
+  constexpr unsigned long kFlags = SA_SIGINFO | SA_ONSTACK | SA_RESTART;
+  const KernelAction for_faults{as_plain(on_fault), kFlags, nullptr, kAllButFaults | kFaultSignals};
+  const KernelAction for_traps{as_plain(on_trap), kFlags | SA_NODEFER, nullptr, kAllButFaults};
   for (int signal = 1; signal <= kLastSignal; ++signal) {
     if (!is_reserved(signal)) continue;
     KernelAction earlier{};
-    set_by_libc(signal, &ours, &earlier);
+    set_by_libc(signal, signal == SIGSYS ? &for_traps : &for_faults, &earlier);
     program_actions[signal].set(earlier);
   }
   has_taken_over = true;
@@ -156,14 +167,17 @@ void pass_on(siginfo_t* info, ucontext_t* context, bool is_called_by_kernel) {
   const int signal = info->si_signo;
   const KernelAction action = program_actions[signal].get();
   const bool was_sent = info->si_code <= 0;
-  if (was_sent && (action.handler == SIG_IGN || hold_if_blocked(*info))) return;
+  if (was_sent && (action.handler == SIG_IGN || hold_if_blocked(*info, *context))) return;
   if (!is_function(action.handler) ||
       (!was_sent && HandlerMask::is_handling_crash(signal, context->uc_sigmask))) {
     return crash(info, context);
   }
   if (!is_called_by_kernel) return call_in_place(signal, info, context);
   if ((action.flags & SA_RESETHAND) != 0) program_actions[signal].set({});
-  deliver(delivery_of(signal, action, *context), info, context);
+  const Delivery delivery = delivery_of(signal, action, *context);
+  if (was_sent && Interruption::take(delivery, *info, *context)) return;
+  show_call_site(*info, *context);
+  deliver(delivery, info, context);
 }
 
 }  // namespace ebbtide::preload

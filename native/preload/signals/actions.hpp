@@ -18,8 +18,9 @@ inline constexpr int kLastSignal = 64;
 using ActionSetter = int (*)(int signal, const KernelAction* action, KernelAction* old);
 using SignalHandler = void (*)(int signal, siginfo_t* info, void* context);
 
-// Call this once, at startup. `on_reserved` runs with every signal blocked, cancellation included.
-void take_over_signals(ActionSetter set_by_libc, SignalHandler on_reserved);
+// Call this once, at startup. `on_fault` runs with every signal but SIGSYS blocked, cancellation
+// included. `on_trap` gets SIGSYS, and may fault.
+void take_over_signals(ActionSetter set_by_libc, SignalHandler on_fault, SignalHandler on_trap);
 bool has_taken_over_signals();
 
 // Does what sigaction() does, as far as the program can tell. `action` and `old` may be null.
@@ -29,7 +30,7 @@ void wrap_installed_handler(int signal);
 // Whether this is the handler that the kernel has in place of the program's.
 bool is_wrapper(sighandler_t handler);
 
-// The rest is for `on_reserved`.
+// The rest is for those two handlers.
 
 // Gives a signal stack to a thread that we have not seen, or that has removed ours by a raw call.
 void ensure_signal_stack(ucontext_t& context);

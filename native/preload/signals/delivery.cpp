@@ -3,10 +3,12 @@
 #include <atomic>
 
 #include "preload/engine/arena.hpp"
+#include "preload/engine/paged_stack.hpp"
 #include "preload/signals/deferral.hpp"
 #include "preload/signals/frames.hpp"
 #include "preload/signals/masks.hpp"
 #include "preload/signals/stacks.hpp"
+#include "preload/support/dispatch.hpp"
 
 namespace ebbtide::preload {
 namespace {
@@ -33,13 +35,16 @@ void run_handler(int signal, siginfo_t* info, ucontext_t* context, sighandler_t 
   if (stack != nullptr) context->uc_stack = stack->program_stack.begin_handler();
   {
     const DeferralSuspended suspended;
+    const CallsTrapped trapped;
     const HandlerMask handler_mask(signal, mask);
+    keep_own_stack();  // the kernel reads the frame back from it
     // The kernel passes all three, with SA_SIGINFO or without.
     reinterpret_cast<void (*)(int, siginfo_t*, void*)>(reinterpret_cast<void*>(handler))(
         signal, info, context);
   }
   set_kernel_part(context->uc_sigmask, kernel_part(context->uc_sigmask) & ~kReservedSignals);
   if (stack != nullptr) restore_signal_stack(*context, *stack);
+  if (pages_all_memory()) return_from_signal(context);
 }
 
 // The frame must leave our stack, whose top the next fault overwrites. Returns if it does not fit.

@@ -21,8 +21,8 @@ void deliver(const Delivery& delivery, siginfo_t* info, ucontext_t* context);
 // Makes the process die of this signal when our handler returns.
 void crash(siginfo_t* info, ucontext_t* context);
 
-// Go's runtime asks the kernel directly for a thread's signal stack, finds ours, and requires that
-// its handlers run there.
+// Where calls are not trapped, Go's runtime asks the kernel for a thread's signal stack, finds
+// ours, and requires that its handlers run there.
 void leave_handlers_on_our_stacks();
 
 }  // namespace ebbtide::preload

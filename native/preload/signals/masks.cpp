@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "preload/signals/frames.hpp"
+#include "preload/support/dispatch.hpp"
 #include "preload/support/job.hpp"
 
 namespace ebbtide::preload {
@@ -20,12 +21,19 @@ thread_local constinit std::optional<KernelMask> wait_mask;
 // One for each reserved signal. Its number is 0 if none is held.
 thread_local constinit std::array<siginfo_t, std::popcount(kReservedSignals)> held{};
 
-void raise_held_signals() {
+// `prepare` runs before each is raised.
+void raise_held_signals(void (*prepare)()) {
   for (siginfo_t& entry : held) {
     if (entry.si_signo == 0 || (seems_blocked & mask_of(entry.si_signo)) != 0) continue;
     const siginfo_t info = std::exchange(entry, {});
+    prepare();
     sys::raise_signal(info.si_signo, info);
   }
+}
+
+KernelMask changed(KernelMask before, int how, KernelMask mask) {
+  if (how == SIG_SETMASK) return mask;
+  return how == SIG_BLOCK ? before | mask : before & ~mask;
 }
 
 }  // namespace
@@ -34,18 +42,27 @@ int change_mask(MaskSetter next, int how, const sigset_t* mask, sigset_t* old) {
   const KernelMask seemed_blocked = seems_blocked;
   const KernelMask named = mask != nullptr ? kernel_part(*mask) & kReservedSignals : 0;
   sigset_t previous{};
-  const int result = next(how, MaskWithoutReserved(mask).get(), &previous);
+  const int result = untrapped(next)(how, MaskWithoutReserved(mask).get(), &previous);
   if (result != 0) return result;
-  if (how == SIG_UNBLOCK) {
-    seems_blocked &= ~named;
-    handles_crashes &= ~named;
-  } else if (mask != nullptr) {
-    seems_blocked = how == SIG_BLOCK ? seemed_blocked | named : named;
-  }
+  if (mask != nullptr) seems_blocked = changed(seemed_blocked, how, named);
+  if (how == SIG_UNBLOCK) handles_crashes &= ~named;
   if (has_job()) set_kernel_part(previous, kernel_part(previous) | seemed_blocked);
   if (old != nullptr) *old = previous;
-  raise_held_signals();
+  raise_held_signals([] {});
   return 0;
+}
+
+bool change_mask_in(ucontext_t& context, int how, KernelMask mask) {
+  if (how != SIG_BLOCK && how != SIG_UNBLOCK && how != SIG_SETMASK) return false;
+  const KernelMask before = kernel_part(context.uc_sigmask);
+  // Only the engine blocks faults, and a libc function that it calls must leave them so.
+  const KernelMask engines = before & kFaultSignals;
+  set_kernel_part(context.uc_sigmask, (changed(before, how, mask) & ~kReservedSignals) | engines);
+  if (engines != 0) return true;
+  seems_blocked = changed(seems_blocked, how, mask & kReservedSignals);
+  if (how == SIG_UNBLOCK) handles_crashes &= ~mask;
+  raise_held_signals([] { sys::block_signals(kFaultSignals); });  // until the handler has returned
+  return true;
 }
 
 // This copies only the part that the kernel reads, since a caller of syscall() may have no more.
@@ -74,9 +91,10 @@ void unblock_inherited_signals(KernelMask creators) {
   sys::unblock_signals(kReservedSignals);
 }
 
-bool hold_if_blocked(const siginfo_t& info) {
+bool hold_if_blocked(const siginfo_t& info, const ucontext_t& context) {
   const KernelMask signal = mask_of(info.si_signo);
-  if ((seems_blocked & signal) == 0) return false;
+  const bool is_in_engine = (kernel_part(context.uc_sigmask) & kFaultSignals) != 0;
+  if ((seems_blocked & signal) == 0 && !is_in_engine) return false;
   held[std::popcount(kReservedSignals & (signal - 1))] = info;
   return true;
 }

@@ -15,6 +15,8 @@ namespace ebbtide::preload {
 // Does what sigprocmask() does, by way of `next`. The program reads back what it set.
 using MaskSetter = int (*)(int how, const sigset_t* mask, sigset_t* old);
 int change_mask(MaskSetter next, int how, const sigset_t* mask, sigset_t* old);
+// The same for a trapped call, whose context holds the mask. False if `how` is not valid.
+bool change_mask_in(ucontext_t& context, int how, KernelMask mask);
 
 // A copy of a mask that the program passes in, which may be null, without the reserved signals.
 class MaskWithoutReserved {
@@ -46,7 +48,7 @@ KernelMask seemingly_blocked();
 void unblock_inherited_signals(KernelMask creators = 0);
 // Keeps a reserved signal that was sent to a thread which seems to block it, until it no longer
 // does.
-bool hold_if_blocked(const siginfo_t& info);
+bool hold_if_blocked(const siginfo_t& info, const ucontext_t& context);
 // For the child of a fork, which inherits no pending signal.
 void forget_held_signals();
 

@@ -28,6 +28,8 @@ int inspect_library(dl_phdr_info* library, std::size_t, void*) {
 
 void find_libc_code() { dl_iterate_phdr(inspect_library, nullptr); }
 
+Range code_of_libc() { return libc_code; }
+
 bool is_libc(const void* code) {
   return libc_code.contains(address_of(code)) || loader_code.contains(address_of(code));
 }

@@ -11,6 +11,7 @@ from ebbtide._doctor.drivers import check_drivers
 from ebbtide._doctor.finding import Finding
 from ebbtide._doctor.round_trip import check_round_trip
 from ebbtide._launcher.budget import choose_budget
+from ebbtide._system.capabilities import can_trap_system_calls
 from ebbtide._system.geometry import headroom_for
 from ebbtide._system.limits import MemoryLimits, detect_limits
 from ebbtide._system.numa_nodes import choose_numa_node, nodes
@@ -33,6 +34,7 @@ def run_checks(request: Request) -> Iterator[Finding]:
     yield _check_budget(request, limits)
     yield machine.check_huge_pages()
     yield machine.check_overcommit()
+    yield machine.check_system_calls(are_trapped=can_trap_system_calls())
     node = None
     try:
         node = choose_numa_node(request.numa, request.origin("numa"))

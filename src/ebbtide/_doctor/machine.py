@@ -71,6 +71,16 @@ def check_overcommit(proc: Path = PROC) -> Finding:
     )
 
 
+def check_system_calls(*, are_trapped: bool) -> Finding:
+    if are_trapped:
+        return Finding.ok("system calls", "all can be seen, so small objects are paged too")
+    return Finding.warning(
+        "system calls",
+        "not all can be seen, so Python's objects and other allocators' memory are not paged",
+        "use x86-64 with Linux 5.11 or later, and no sandbox that refuses Syscall User Dispatch",
+    )
+
+
 def check_numa(nodes: Sequence[Node], chosen: int | None) -> Finding:
     listing = ", ".join(
         f"node {node.id} has {len(node.cpus)} CPUs and {format_size(node.total_bytes)}"

@@ -1,5 +1,6 @@
 """Probes what this machine can do. The launcher stores the result in the ledger for the job."""
 
+import ctypes
 import mmap
 import os
 import signal
@@ -11,11 +12,23 @@ from ebbtide._base.sizes import KIB, MIB
 # The sample must contain an aligned huge page, wherever it is mapped.
 _SAMPLE_BYTES = 4 * MIB
 _MAX_READS = 200
+_SET_SYSCALL_USER_DISPATCH = 59
 
 
 def probe_capabilities() -> _core.Capabilities:
     """Call it on the main thread, since one probe installs a signal handler for a moment."""
     return _core.Capabilities(_measure_fill_rate(), _timers_spare_system_calls())
+
+
+def can_trap_system_calls() -> bool:
+    """Whether the preload can use Syscall User Dispatch, which each process tries for itself.
+
+    The probe turns it off, which changes nothing and fails where the kernel lacks it.
+    """
+    if os.uname().machine != "x86_64":
+        return False
+    off = [ctypes.c_ulong(0)] * 4
+    return bool(ctypes.CDLL(None).prctl(_SET_SYSCALL_USER_DISPATCH, *off) == 0)
 
 
 def _measure_fill_rate() -> int:
