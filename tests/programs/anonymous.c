@@ -1,8 +1,9 @@
 // Anonymous mappings, as allocators, coroutines and compilers use them.
 #include <dlfcn.h>
+#include <linux/userfaultfd.h>
 #include <malloc.h>
 #include <setjmp.h>
-#include <sys/time.h>
+#include <sys/ioctl.h>
 #include <ucontext.h>
 
 #include "harness.h"
@@ -183,7 +184,7 @@ static void run_deep_coroutine(void) {
 }
 
 // With libc's own makecontext(), nothing announces the stack, as with Boost.Context.
-CASE(a_coroutine_runs_on_a_plain_mapping) {
+static void run_on_plain_mapping(void (*body)(void)) {
   void (*make)(ucontext_t*, void (*)(void), int) =
       dlsym(dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD), "makecontext");
   check_is_paged(map(MIB), MIB);
@@ -192,8 +193,48 @@ CASE(a_coroutine_runs_on_a_plain_mapping) {
   CHECK(getcontext(&coroutine) == 0);
   coroutine.uc_stack = (stack_t){.ss_sp = memset(map(4 * MIB), 1, 4 * MIB), .ss_size = 4 * MIB};
   coroutine.uc_link = &caller;
-  make(&coroutine, run_deep_coroutine, 0);
-  CHECK(swapcontext(&caller, &coroutine) == 0 && ticks == 301);
+  make(&coroutine, body, 0);
+  CHECK(swapcontext(&caller, &coroutine) == 0);
+}
+
+CASE(a_coroutine_runs_on_a_plain_mapping) {
+  run_on_plain_mapping(run_deep_coroutine);
+  CHECK(ticks == 301);
+}
+
+static atomic_bool is_spinning;
+
+static void spin_until_tick(void) {
+  is_spinning = true;
+  while (ticks == 0) {
+  }
+}
+
+static void* evict_and_signal(void* thread) {
+  while (!is_spinning) usleep(1000);
+  free(block(64 * KIB));
+  CHECK(pthread_kill((pthread_t)thread, SIGUSR1) == 0);
+  return NULL;
+}
+
+CASE(a_signal_arrives_on_a_stack_that_has_left) {
+  const pthread_t sender = spawn(evict_and_signal, (void*)pthread_self());
+  run_on_plain_mapping(spin_until_tick);
+  join(sender);
+}
+
+CASE(the_programs_own_userfaultfd_sees_its_faults) {
+  enum { kUserModeOnly = 1 };
+  char* start = map(MIB);
+  check_is_paged(start, MIB / 2);
+  const int faults = syscall(SYS_userfaultfd, kUserModeOnly);
+  if (faults < 0) return;  // many sandboxes refuse it
+  struct uffdio_api api = {.api = UFFD_API, .features = UFFD_FEATURE_SIGBUS};
+  struct uffdio_register range = {{(uintptr_t)start, MIB}, UFFDIO_REGISTER_MODE_MISSING};
+  CHECK(ioctl(faults, UFFDIO_API, &api) == 0 && ioctl(faults, UFFDIO_REGISTER, &range) == 0);
+  signal(SIGBUS, leave_probe);
+  out_pattern(MIB);
+  CHECK(has_pattern(start, MIB / 2, 0) && crashes(start + MIB - 1));
 }
 
 static void* page_something(void* result) {

@@ -57,22 +57,21 @@ def test_small_arenas_share_pages():
     assert 128 * MIB <= stats["peak_live_bytes"] < 136 * MIB
 
 
+def fate_of_mapping_by(path, **env):
+    outcome = run_paged(program("anonymous"), "maps_in_a_library", path, env=env)
+    return outcome.succeeded().stdout.strip()
+
+
 @pytest.mark.parametrize(("name", "fate"), [("libother.so", "paged"), ("libcuda.so.1", "kept")])
 def test_a_drivers_own_memory_is_not_paged(tmp_path, name, fate):
-    path = shutil.copy(library("mapping_library"), tmp_path / name)
-    assert (
-        run_paged(program("anonymous"), "maps_in_a_library", path).succeeded().stdout == f"{fate}\n"
-    )
+    assert fate_of_mapping_by(shutil.copy(library("mapping_library"), tmp_path / name)) == fate
 
 
-def test_the_memory_of_the_allocator_that_serves_libc_is_not_paged(monkeypatch):
+def test_the_memory_of_the_allocator_that_serves_libc_is_not_paged():
     path = library("mapping_library", "-DALLOCATOR")
-    command = (program("anonymous"), "maps_in_a_library", path)
-    monkeypatch.setenv("LD_PRELOAD", str(path))
-    assert run_paged(*command).succeeded().stdout == "kept\n"
+    assert fate_of_mapping_by(path, LD_PRELOAD=str(path)) == "kept"
 
 
-def test_nothing_is_paged_where_some_calls_are_not_covered(monkeypatch):
-    command = (program("anonymous"), "maps_in_a_library", library("mapping_library"))
-    monkeypatch.setenv("_EBBTIDE_PAGE_ALL", "off")
-    assert run_paged(*command).succeeded().stdout == "kept\n"
+@pytest.mark.parametrize("env", [{"_EBBTIDE_PAGE_ALL": "off"}, {"EBBTIDE_ALLOW_DMA": "1"}])
+def test_no_mapping_is_paged_where_the_kernel_could_use_it_unseen(env):
+    assert fate_of_mapping_by(library("mapping_library"), **env) == "kept"

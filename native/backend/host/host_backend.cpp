@@ -176,7 +176,8 @@ Status HostBackend::remove(Range subpage) {
 }
 
 Status HostBackend::move(Address from, Address to) {
-  EBBTIDE_TRY(mapping(sys::move(range_at(from), to)));
+  // A program that names a part of its memory with prctl() cuts the frame's mapping in two.
+  EBBTIDE_TRY(mapping(sys::move_each(range_at(from), to)));
   if (reserved_) reserve_hole(from);
   return {};
 }

@@ -2,6 +2,7 @@
 
 #include <aio.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -13,7 +14,9 @@
 
 #include "preload/engine/arena.hpp"
 #include "preload/hooks/exports.hpp"
+#include "preload/memory/anonymous_choice.hpp"
 #include "preload/memory/pins.hpp"
+#include "preload/support/guarded_copy.hpp"
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
 #include "preload/support/messages.hpp"
@@ -28,10 +31,15 @@ bool wire_request(const aiocb* request) {
 
 }  // namespace
 
-bool may_use(const char* facility, int refusal, bool is_probe) {
-  if (!has_job()) return true;
+bool allow_dma_if_asked() {
   const char* allowed = std::getenv("EBBTIDE_ALLOW_DMA");
-  if (allowed != nullptr && std::strcmp(allowed, "1") == 0) return true;
+  if (allowed == nullptr || std::strcmp(allowed, "1") != 0) return false;
+  anonymous::stop_paging_new_mappings();
+  return true;
+}
+
+bool may_use(const char* facility, int refusal, bool is_probe) {
+  if (!has_job() || allow_dma_if_asked()) return true;
   static std::atomic<bool> said;
   Text words;
   words << "refused " << facility
@@ -60,6 +68,21 @@ bool may_open(const char* path) {
              "call is kept in place; any other way of registering it is not seen.");
   }
   return true;
+}
+
+bool wire_for_kernel(long number, const Words& words) {
+  // Numbers that older headers lack. The request's structure starts with its range.
+  constexpr long kSeal = 462;
+  constexpr unsigned kRegisterUserfaults = 0xc020aa00;
+  Range range;
+  if (number == kSeal) range = {static_cast<Address>(words[0]), static_cast<std::size_t>(words[1])};
+  if (number == SYS_ioctl && static_cast<unsigned>(words[1]) == kRegisterUserfaults) {
+    range = guarded_load<Range>(words[2]).value_or(Range{});
+  }
+  if (wire(bytes_at(range.start), range.size, number == kSeal ? "mseal()" : "userfaultfd"))
+    return true;
+  errno = ENOMEM;
+  return false;
 }
 
 bool wire_ring_buffers(const iovec* buffers, unsigned count) {

@@ -5,13 +5,21 @@
 
 #include <sys/uio.h>
 
+#include "preload/support/hook.hpp"
+
 namespace ebbtide::preload {
 
+// Whether the user allows these facilities, for buffers that the program has locked, registered or
+// mapped itself. From then on its new mappings are not paged. Call this at startup too.
+bool allow_dma_if_asked();
 // False, with errno set and a message, for a facility that must not be used. A probe gets no
 // message, since its caller has a fallback.
 bool may_use(const char* facility, int refusal, bool is_probe = false);
 // The same for a path, which may be that of such a device.
 bool may_open(const char* path);
+// Wires what the call would seal, or register with a userfaultfd. False, with errno set, if it
+// cannot.
+bool wire_for_kernel(long number, const Words& words);
 // Wires the buffers that are registered with an io_uring.
 bool wire_ring_buffers(const iovec* buffers, unsigned count);
 

@@ -36,12 +36,10 @@ EXPORT(int, recvmmsg, (int, mmsghdr*, unsigned, int, timespec*))
 EXPORT(int, sendmmsg, (int, mmsghdr*, unsigned, int))
 
 EXPORT(void*, mmap, (void*, size_t, int, int, int, off_t))
-// mmap() on behalf of the code at `caller`.
-void* map_for(const void* caller, void* start, size_t size, int protection, int flags,
-              int descriptor, off_t offset);
 EXPORT(int, munmap, (void*, size_t))
 EXPORT(void*, mremap, (void*, size_t, size_t, int, void*))
 EXPORT(int, mprotect, (void*, size_t, int))
+EXPORT(int, pkey_mprotect, (void*, size_t, int, int))
 EXPORT(int, msync, (void*, size_t, int))
 EXPORT(int, madvise, (void*, size_t, int))
 EXPORT(int, mlock2, (const void*, size_t, unsigned))

@@ -12,13 +12,14 @@
 #include "preload/engine/engine.hpp"
 #include "preload/engine/failures.hpp"
 #include "preload/hooks/exports.hpp"
-#include "preload/memory/anonymous_access.hpp"
+#include "preload/hooks/zone_calls.hpp"
 #include "preload/memory/anonymous_choice.hpp"
 #include "preload/memory/anonymous_mappings.hpp"
 #include "preload/memory/pins.hpp"
 #include "preload/memory/regions.hpp"
 #include "preload/process/growth.hpp"
 #include "preload/process/join.hpp"
+#include "preload/support/dispatch.hpp"
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
 #include "preload/support/messages.hpp"
@@ -29,33 +30,8 @@ namespace {
 using anonymous::is_in_zone;
 using Protection = Region::Protection;
 
-template <class Result = int>
-Result as_libc_result(long result) {
-  return result < 0 ? fail<Result>(static_cast<int>(-result)) : (Result)result;
-}
-
-bool is_page_aligned(const void* start) { return address_of(start) % sys::page_size() == 0; }
-
 Range managed_pages(const void* start, size_t size) {
   return managed_part(start, round_up(std::min(size, arena().size), sys::page_size()));
-}
-
-// Unlike managed_pages(), this includes addresses that were never used. No end wraps around.
-Range requested_pages(const void* start, size_t size) {
-  constexpr std::size_t kBeyondAnyMapping = SIZE_MAX / 4;
-  return {address_of(start), round_up(std::min(size, kBeyondAnyMapping), sys::page_size())};
-}
-
-// With no length, or an address that is not aligned, the kernel changes nothing.
-bool changes_zone(const void* start, size_t size) {
-  return is_in_zone(start) && is_page_aligned(start) && size != 0;
-}
-
-// For a call that the kernel has answered. To the kernel, the zone's holes are mappings.
-int unless_hole(const void* start, size_t size, int result) {
-  const bool has_hole = result == 0 && changes_zone(start, size) &&
-                        !anonymous::is_all_mapped(requested_pages(start, size));
-  return has_hole ? fail(ENOMEM) : result;
 }
 
 bool touches_reservation(const void* start, size_t size) {
@@ -162,34 +138,6 @@ bool free_some_mappings() {
   return probe == -ENOMEM && EngineCall()->give_up_mappings();
 }
 
-// A child that was made without the fork handlers must leave the engine alone.
-bool may_use_engine() {
-  return (has_joined() || (!is_vfork_child() && join())) && engine().fork_mark.is_set();
-}
-
-// Gives nothing if the mapping is to lie elsewhere.
-std::optional<long> map_in_zone(void* start, size_t size, MapRequest request, const void* caller) {
-  const Range wanted =
-      requested_pages(bytes_at(round_down(address_of(start), sys::page_size())), size);
-  const bool is_fixed = (request.flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) != 0;
-  if (is_fixed && !changes_zone(start, size)) return std::nullopt;
-  if (anonymous::can_be_paged(request, caller)) {
-    if (is_fixed) return anonymous::map_fixed(wanted, request, true);
-    if (!anonymous::belongs_in_zone(wanted, request.flags) || !may_use_engine())
-      return std::nullopt;
-    const std::optional<Address> placed =
-        anonymous::map(wanted.start, wanted.size, request.protection);
-    if (placed) anonymous::note_placed(wanted.start, *placed);
-    return placed;
-  }
-  if (!changes_zone(start, size)) return std::nullopt;
-  if (!is_fixed) request.flags |= MAP_FIXED_NOREPLACE;
-  const long result = with_claim(prepare_for_mapping(size, request.protection, request.flags,
-                                                     request.descriptor, request.offset),
-                                 [&] { return anonymous::map_fixed(wanted, request, false); });
-  return is_fixed || result >= 0 ? std::optional(result) : std::nullopt;
-}
-
 bool are_valid_for_remap(Range from, Range to, int flags) {
   const bool is_fixed = (flags & MREMAP_FIXED) != 0, keeps = (flags & sys::kKeepSourceMapped) != 0;
   return (flags & ~(MREMAP_MAYMOVE | MREMAP_FIXED | sys::kKeepSourceMapped)) == 0 &&
@@ -199,29 +147,9 @@ bool are_valid_for_remap(Range from, Range to, int flags) {
          (!is_fixed || (is_page_aligned(bytes_at(to.start)) && from.overlap(to).empty()));
 }
 
-// Between the zone and the rest of the arena, a mapping goes by way of the kernel's own addresses.
-void* remap_with_zone(Range from, Range to, int flags) {
-  const auto is_elsewhere_in_arena = [](Range range) {
-    return is_managed(bytes_at(range.start)) && !is_in_zone(bytes_at(range.start));
-  };
-  if (!is_elsewhere_in_arena(from) && !is_elsewhere_in_arena(to)) {
-    return as_libc_result<void*>(anonymous::remap(from, to.size, flags, to.start));
-  }
-  const int first_flags = flags & ~MREMAP_FIXED;
-  void* const between =
-      is_elsewhere_in_arena(from)
-          ? regions().move(from, to.size, first_flags, 0)
-          : as_libc_result<void*>(anonymous::remap(from, to.size, first_flags, 0,
-                                                   anonymous::Destination::kOutsideArena));
-  if (between == MAP_FAILED) return MAP_FAILED;
-  constexpr int kMoveTo = MREMAP_MAYMOVE | MREMAP_FIXED;
-  void* const moved = hook_mremap(between, to.size, to.size, kMoveTo, bytes_at(to.start));
-  if (moved == MAP_FAILED) {
-    const sys::KeepErrno keep;
-    hook_mremap(between, to.size, from.size, kMoveTo, bytes_at(from.start));
-  }
-  return moved;
-}
+// mmap() on behalf of the code at `caller`.
+void* map_for(const void* caller, void* start, size_t size, int protection, int flags,
+              int descriptor, off_t offset);
 
 }  // namespace
 
@@ -235,46 +163,8 @@ HOOK(void*, mmap64,
   return map_for(__builtin_return_address(0), start, size, protection, flags, descriptor, offset);
 }
 
-void* map_for(const void* caller, void* start, size_t size, int protection, int flags,
-              int descriptor, off_t offset) {
-  if (const auto result =
-          map_in_zone(start, size, {protection, flags, descriptor, offset}, caller)) {
-    return as_libc_result<void*>(*result);
-  }
-  if (is_pageable_file(start, size, protection, flags) && join()) {
-    if (void* mapped = regions().map_file(size, descriptor, offset)) return mapped;
-  }
-  if (is_managed(start)) {
-    if ((flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == 0) {
-      start = nullptr;
-    } else if (!is_page_aligned(start) || size == 0) {
-      return fail<void*>(EINVAL);
-    } else if (touches_reservation(start, size)) {
-      return regions().map_fixed(requested_pages(start, size),
-                                 {protection, flags, descriptor, offset});
-    } else if ((flags & MAP_FIXED_NOREPLACE) != 0) {
-      return fail<void*>(EEXIST);
-    } else if (!may_map_over(start, size, "mmap(MAP_FIXED)")) {
-      return fail<void*>(ENOMEM);
-    }
-  }
-  const auto call = [&] {
-    // The next allocator maps memory while it starts, when a look-up would re-enter it.
-    if (link_mmap.resolved.load(std::memory_order_relaxed) != nullptr) {
-      return NEXT(mmap)(start, size, protection, flags, descriptor, offset);
-    }
-    return static_cast<void*>(bytes_at(
-        sys::gate(SYS_mmap, start, size, long{protection}, long{flags}, long{descriptor}, offset)));
-  };
-  return with_claim(prepare_for_mapping(size, protection, flags, descriptor, offset), [&] {
-    void* mapped = call();
-    while (mapped == MAP_FAILED && errno == ENOMEM && free_some_mappings()) mapped = call();
-    return mapped;
-  });
-}
-
 HOOK(int, munmap, (void* start, size_t size)) {
-  if (!is_managed(start)) return NEXT(munmap)(start, size);
+  if (!is_managed(start)) return UNTRAPPED(munmap)(start, size);
   if (!is_page_aligned(start) || size == 0) return fail(EINVAL);
   if (is_in_zone(start)) {
     anonymous::note_unmapped(address_of(start));
@@ -288,7 +178,7 @@ HOOK(void*, mremap, (void* start, size_t size, size_t new_size, int flags, void*
   const bool fixed = (flags & MREMAP_FIXED) != 0;
   const bool may_move = (flags & MREMAP_MAYMOVE) != 0;
   if (!is_managed(start) && !(fixed && is_managed(target))) {
-    return NEXT(mremap)(start, size, new_size, flags, target);
+    return UNTRAPPED(mremap)(start, size, new_size, flags, target);
   }
   const Range from = requested_pages(start, size);
   const Range to = requested_pages(fixed ? target : start, new_size);
@@ -308,19 +198,21 @@ HOOK(void*, mremap, (void* start, size_t size, size_t new_size, int flags, void*
 }
 
 HOOK(int, mprotect, (void* start, size_t size, int protection)) {
-  if (!is_managed(start) || !is_page_aligned(start)) return NEXT(mprotect)(start, size, protection);
+  if (!is_managed(start) || !is_page_aligned(start))
+    return UNTRAPPED(mprotect)(start, size, protection);
   if (changes_zone(start, size)) {
     return as_libc_result(anonymous::protect(requested_pages(start, size), protection, -1));
   }
-  return protect(
-      start, size, protection == sys::kReadWrite ? Protection::kReadWrite : Protection::kOther,
-      "mprotect()", [&](void* at, size_t part) { return NEXT(mprotect)(at, part, protection); });
+  return protect(start, size,
+                 protection == sys::kReadWrite ? Protection::kReadWrite : Protection::kOther,
+                 "mprotect()",
+                 [&](void* at, size_t part) { return UNTRAPPED(mprotect)(at, part, protection); });
 }
 
 HOOK(int, pkey_mprotect, (void* start, size_t size, int protection, int key)) {
   if (key == -1) return hook_mprotect(start, size, protection);
   const auto call = [&](void* at, size_t part) {
-    return NEXT(pkey_mprotect)(at, part, protection, key);
+    return UNTRAPPED(pkey_mprotect)(at, part, protection, key);
   };
   if (!is_managed(start) || !is_page_aligned(start)) return call(start, size);
   if (changes_zone(start, size)) {
@@ -330,7 +222,7 @@ HOOK(int, pkey_mprotect, (void* start, size_t size, int protection, int key)) {
 }
 
 HOOK(int, msync, (void* start, size_t size, int flags)) {
-  const auto call = [&](void* at, size_t part) { return NEXT(msync)(at, part, flags); };
+  const auto call = [&](void* at, size_t part) { return UNTRAPPED(msync)(at, part, flags); };
   if (!is_managed(start) || !is_page_aligned(start)) return call(start, size);
   if (is_in_zone(start)) return unless_hole(start, size, call(start, size));
   return for_each_mapped(start, size, AtHole::kGoOn,
@@ -343,11 +235,11 @@ HOOK(int, mincore, (void* start, size_t size, unsigned char* states)) {
 }
 
 HOOK(int, munlock, (const void* start, size_t size)) {
-  return unless_hole(start, size, NEXT(munlock)(start, size));
+  return unless_hole(start, size, UNTRAPPED(munlock)(start, size));
 }
 
 HOOK(int, madvise, (void* start, size_t size, int advice)) {
-  const auto call = [&](void* at, size_t part) { return NEXT(madvise)(at, part, advice); };
+  const auto call = [&](void* at, size_t part) { return UNTRAPPED(madvise)(at, part, advice); };
   if (!is_managed(start) || !is_page_aligned(start)) return call(start, size);
   if (changes_zone(start, size)) {
     return as_libc_result(anonymous::advise(requested_pages(start, size), advice));
@@ -375,7 +267,51 @@ HOOK(int, madvise, (void* start, size_t size, int advice)) {
 }
 
 HOOK(int, posix_madvise, (void* start, size_t size, int advice)) {
-  return is_managed(start) && is_page_aligned(start) ? 0 : NEXT(posix_madvise)(start, size, advice);
+  return is_managed(start) && is_page_aligned(start)
+             ? 0
+             : UNTRAPPED(posix_madvise)(start, size, advice);
 }
 
+namespace {
+
+void* map_for(const void* caller, void* start, size_t size, int protection, int flags,
+              int descriptor, off_t offset) {
+  if (const auto result =
+          map_in_zone(start, size, {protection, flags, descriptor, offset}, caller)) {
+    return as_libc_result<void*>(*result);
+  }
+  if (is_pageable_file(start, size, protection, flags) && join()) {
+    if (void* mapped = regions().map_file(size, descriptor, offset)) return mapped;
+  }
+  if (is_managed(start)) {
+    if ((flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == 0) {
+      start = nullptr;
+    } else if (!is_page_aligned(start) || size == 0) {
+      return fail<void*>(EINVAL);
+    } else if (touches_reservation(start, size)) {
+      return regions().map_fixed(requested_pages(start, size),
+                                 {protection, flags, descriptor, offset});
+    } else if ((flags & MAP_FIXED_NOREPLACE) != 0) {
+      return fail<void*>(EEXIST);
+    } else if (!may_map_over(start, size, "mmap(MAP_FIXED)")) {
+      return fail<void*>(ENOMEM);
+    }
+  }
+  const auto call = [&] {
+    // The next allocator maps memory while it starts, when a look-up would re-enter it.
+    if (link_mmap.resolved.load(std::memory_order_relaxed) != nullptr) {
+      const PassingOn passing_on;
+      return UNTRAPPED(mmap)(start, size, protection, flags, descriptor, offset);
+    }
+    return static_cast<void*>(bytes_at(
+        sys::gate(SYS_mmap, start, size, long{protection}, long{flags}, long{descriptor}, offset)));
+  };
+  return with_claim(prepare_for_mapping(size, protection, flags, descriptor, offset), [&] {
+    void* mapped = call();
+    while (mapped == MAP_FAILED && errno == ENOMEM && free_some_mappings()) mapped = call();
+    return mapped;
+  });
+}
+
+}  // namespace
 }  // namespace ebbtide::preload

@@ -11,6 +11,7 @@
 #include "platform/process.hpp"
 #include "platform/sync.hpp"
 #include "preload/engine/arena.hpp"
+#include "preload/hooks/dma.hpp"
 #include "preload/hooks/traps.hpp"
 #include "preload/signals/actions.hpp"
 #include "preload/signals/threads.hpp"
@@ -36,6 +37,7 @@ void prepare_for_job(const JobReference& job) {
   Ledger::mark_preloaded(job.path, job.inode);
   find_libc_code();
   find_other_allocators();
+  allow_dma_if_asked();
   remember_preload_path();
   record_process_id();
   install_signal_handlers();

@@ -12,6 +12,7 @@
 #include "preload/hooks/dma.hpp"
 #include "preload/hooks/exports.hpp"
 #include "preload/hooks/futex.hpp"
+#include "preload/hooks/zone_calls.hpp"
 #include "preload/memory/pins.hpp"
 #include "preload/signals/masks.hpp"
 #include "preload/support/hook.hpp"
@@ -39,8 +40,9 @@ long through(Result (*hook)(Parameters...), const Words& words) {
 }  // namespace
 
 bool changes_managed_mapping(long number, const Words& words) {
-  constexpr std::array<long, 9> kCalls{SYS_mmap,  SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise,
-                                       SYS_mlock, SYS_mlock2, SYS_msync,  SYS_mbind};
+  constexpr std::array<long, 10> kCalls{SYS_pkey_mprotect, SYS_mmap,    SYS_munmap, SYS_mremap,
+                                        SYS_mprotect,      SYS_madvise, SYS_mlock,  SYS_mlock2,
+                                        SYS_msync,         SYS_mbind};
   const bool moves_in =
       number == SYS_mremap && (words[3] & MREMAP_FIXED) != 0 && is_managed(bytes_at(words[4]));
   return (is_managed(bytes_at(words[0])) || moves_in) &&
@@ -94,6 +96,7 @@ std::optional<long> through_hook(long number, Words words) {
     case SYS_munmap: return through(hook_munmap, words);
     case SYS_mremap: return through(hook_mremap, words);
     case SYS_mprotect: return through(hook_mprotect, words);
+    case SYS_pkey_mprotect: return through(hook_pkey_mprotect, words);
     case SYS_madvise: return through(hook_madvise, words);
     case SYS_mlock: words[2] = 0; [[fallthrough]];
     case SYS_mlock2: return through(hook_mlock2, words);
@@ -161,6 +164,7 @@ bool is_libuv_probe(const Words& words) {
 bool is_allowed(long number, const Words& words) {
   if (number == SYS_io_uring_setup) return may_use("io_uring", ENOSYS, is_libuv_probe(words));
   if (number == SYS_io_setup) return may_use("asynchronous I/O", ENOSYS);
+  if (!wire_for_kernel(number, words)) return false;
   if (number != SYS_io_uring_register) return true;
   // The later two requests take a structure that holds the list and its length.
   constexpr int kBuffers = 0, kTaggedBuffers = 15, kUpdateBuffers = 16;
@@ -194,8 +198,11 @@ HOOK(long, syscall, (long number, long a, long b, long c, long d, long e, long f
   if (takes_no_buffer(number)) {
     return number == SYS_clone ? call(words) : sys::gate(number, a, b, c, d, e, f);
   }
-  if (number == SYS_mmap && (d & (MAP_SHARED | MAP_ANONYMOUS)) == MAP_ANONYMOUS)
-    return sys::word(map_for(__builtin_return_address(0), bytes_at(a), b, c, d, e, f));
+  if (number == SYS_mmap && !is_managed(bytes_at(a))) {
+    const MapRequest request{from_word<int>(c), from_word<int>(d), from_word<int>(e), f};
+    const auto mapped = map_in_zone(bytes_at(a), b, request, __builtin_return_address(0));
+    if (mapped) return as_libc_result<long>(*mapped);
+  }
   if (const std::optional<long> result = through_hook_once(number, words)) return *result;
   if (pages_all_memory()) return call(words);
   if (!is_allowed(number, words)) return -1;

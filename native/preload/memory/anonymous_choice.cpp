@@ -19,6 +19,8 @@ struct Hints {
 };
 thread_local constinit Hints hints{};
 
+constinit std::atomic<bool> has_stopped{false};
+
 // mimalloc and V8 scatter their reservations over these addresses, and take whichever they get. Any
 // other hint may matter, as to a program that needs short pointers or code near its libraries.
 bool is_scattering_hint(Address hint, int flags) {
@@ -30,10 +32,13 @@ bool is_scattering_hint(Address hint, int flags) {
 bool can_be_paged(const MapRequest& request, const void* caller) {
   constexpr int kHarmless =
       MAP_NORESERVE | MAP_POPULATE | MAP_NONBLOCK | MAP_FIXED | MAP_FIXED_NOREPLACE;
-  return pages_all_memory() && (request.flags & ~kHarmless) == (MAP_PRIVATE | MAP_ANONYMOUS) &&
+  return pages_all_memory() && !has_stopped &&
+         (request.flags & ~kHarmless) == (MAP_PRIVATE | MAP_ANONYMOUS) &&
          (request.protection & ~sys::kReadWrite) == 0 && request.offset == 0 &&
          !is_unpaged_caller(caller);
 }
+
+void stop_paging_new_mappings() { has_stopped = true; }
 
 bool belongs_in_zone(Range wanted, int flags) {
   if (wanted.empty() || (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) != 0) return false;

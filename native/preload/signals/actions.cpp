@@ -93,7 +93,9 @@ KernelAction wrap(int signal, KernelAction action) {
   }
   if (is_from_go(signal, action) && !pages_all_memory()) leave_handlers_on_our_stacks();
   program_actions[signal].set(action);
-  return {as_plain(on_signal), action.flags | SA_SIGINFO, action.restorer, kAllButFaults};
+  // Any mapping may be a stack, and the kernel cannot write a frame to one that is paged out.
+  const unsigned long flags = SA_SIGINFO | (pages_all_memory() ? SA_ONSTACK : 0);
+  return {as_plain(on_signal), action.flags | flags, action.restorer, kAllButFaults};
 }
 
 // Turns the kernel's action back into the one that the program set. SA_RESETHAND may have taken
@@ -102,7 +104,7 @@ KernelAction unwrap(KernelAction found, const KernelAction& kept) {
   const bool is_wrapped = is_wrapper(found.handler);
   if (!is_wrapped && found.mask != kAllButFaults) return found;
   if (is_wrapped) found.handler = kept.handler;
-  if ((kept.flags & SA_SIGINFO) == 0) found.flags &= ~static_cast<unsigned long>(SA_SIGINFO);
+  found.flags &= kept.flags | ~static_cast<unsigned long>(SA_SIGINFO | SA_ONSTACK);
   found.mask = kept.mask;
   return found;
 }

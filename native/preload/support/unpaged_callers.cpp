@@ -31,7 +31,7 @@ constexpr auto kDrivers = std::to_array<std::string_view>(
     {"libcuda.",  "libcudart", "libnvidia-", "libnccl", "libnvshmem", "libcufile", "libhsa",
      "libamdhip", "librccl",   "libdrm",     "libze_",  "libigdrcl",  "libascend", "libhccl",
      "libtpu",    "libnrt.",   "libibverbs", "libmlx4", "libmlx5",    "libefa",    "libfabric",
-     "libucs",    "libuct",    "libucp",     "libpsm",  "liburing"});
+     "libucs",    "libuct",    "libucp",     "libucm",  "libpsm",     "liburing"});
 
 // The loader keeps one copy of each library's path, so its address names the library.
 constinit std::array<const char*, 3> allocator_paths{};
