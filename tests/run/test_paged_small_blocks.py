@@ -5,17 +5,13 @@ import shutil
 
 import pytest
 
+from ebbtide._system.capabilities import can_trap_system_calls
 from support import MIB, run_ebbtide
 from support.c_programs import library, program, run_paged
 
 NAME = "small_blocks"
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _needs_all_memory_paged():
-    # Under --torture, a process that can page its small blocks joins the job at its first.
-    if run_paged("sh", "-c", ":").succeeded().stats["processes"] == 0:
-        pytest.skip("small blocks are not paged on this machine")
+pytestmark = pytest.mark.skipif(not can_trap_system_calls(), reason="no Syscall User Dispatch")
 
 
 def test_more_than_the_budget_survives_paging_and_a_fork():
