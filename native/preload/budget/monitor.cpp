@@ -14,6 +14,7 @@
 #include "preload/budget/growth_timer.hpp"
 #include "preload/engine/arena.hpp"
 #include "preload/engine/failures.hpp"
+#include "preload/support/job.hpp"
 #include "preload/support/messages.hpp"
 
 namespace ebbtide::preload {
@@ -98,7 +99,8 @@ void BudgetMonitor::restart_in_child() {
 }
 
 void BudgetMonitor::start_thread_once() {
-  if (started_.exchange(true)) return;
+  // A thread that the child of a vfork started would end with that child.
+  if (is_vfork_child() || started_.exchange(true)) return;
   const sys::KeepErrno keep;
   const auto body = [](void* monitor) -> void* { static_cast<BudgetMonitor*>(monitor)->run(); };
   if (start_thread(body, this)) return;
