@@ -1,23 +1,18 @@
 """Private anonymous mappings are paged, and otherwise behave as the kernel's do."""
 
 import mmap
-import platform
-import re
+import resource
 import shutil
 
 import pytest
 
-from support import MIB
+from ebbtide._system.capabilities import can_trap_system_calls
+from support import MIB, run_ebbtide
 from support.c_programs import cases_of, library, program, run_paged, run_plainly
 
 TORTURE_PAGE = max(16 * 1024, mmap.PAGESIZE)
-KERNEL = tuple(int(part) for part in re.findall(r"\d+", platform.release())[:2])
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _needs_every_call_covered():
-    if platform.machine() != "x86_64" or KERNEL < (5, 11):
-        pytest.skip("anonymous mappings are not paged on this machine")
+pytestmark = pytest.mark.skipif(not can_trap_system_calls(), reason="no Syscall User Dispatch")
 
 
 @pytest.mark.parametrize(("name", "case"), cases_of("anonymous"))
@@ -42,6 +37,24 @@ def test_seeded_calls_end_as_on_stock(page, pages, seeds):
     outcome = run_paged(*command, torture=page == TORTURE_PAGE).succeeded()
     assert outcome.stdout.splitlines() == stock.stdout.splitlines()
     assert outcome.stats["spill_read_bytes"] > 0
+
+
+def test_seeded_calls_end_as_on_stock_with_few_addresses():
+    def limit_addresses():
+        resource.setrlimit(resource.RLIMIT_AS, (4096 * MIB, 4096 * MIB))
+
+    command = (program("anonymous_calls"), "seeded_calls", str(TORTURE_PAGE), "24", "10")
+    outcome = run_paged(*command, preexec_fn=limit_addresses).succeeded()
+    assert outcome.stdout == run_plainly(*command).succeeded().stdout
+    assert outcome.stats["spill_read_bytes"] > 0
+
+
+def test_pythons_own_objects_may_outgrow_the_budget():
+    code = "x = [bytes([i % 251]) * 400 for i in range(400_000)]; print(sum(b[-1] for b in x))"
+    outcome = run_ebbtide("-c", code, budget="96M").succeeded()
+    assert int(outcome.stdout) == sum(i % 251 for i in range(400_000))
+    assert outcome.stats["budget_held"]
+    assert outcome.stats["peak_live_bytes"] > 160 * MIB
 
 
 def test_what_is_given_back_is_never_written():

@@ -224,18 +224,23 @@ HOOK(int, pkey_mprotect, (void* start, size_t size, int protection, int key)) {
 HOOK(int, msync, (void* start, size_t size, int flags)) {
   const auto call = [&](void* at, size_t part) { return UNTRAPPED(msync)(at, part, flags); };
   if (!is_managed(start) || !is_page_aligned(start)) return call(start, size);
-  if (is_in_zone(start)) return unless_hole(start, size, call(start, size));
+  if (is_in_zone(start)) return call_unless_hole(start, size, call);
   return for_each_mapped(start, size, AtHole::kGoOn,
                          [&](const Region& region) { return on_wired_parts(region.range, call); });
 }
 
 HOOK(int, mincore, (void* start, size_t size, unsigned char* states)) {
   const Pins pins(states, size / sys::page_size() + 1);
-  return unless_hole(start, size, NEXT(mincore)(start, size, states));
+  return call_unless_hole(start, size, [&](void* at, size_t part) {
+    unsigned char* const first = states + (address_of(at) - address_of(start)) / sys::page_size();
+    const int result = NEXT(mincore)(at, part, first);
+    if (result != 0 && errno == ENOMEM && changes_zone(at, part)) *first = 0;
+    return result;
+  });
 }
 
 HOOK(int, munlock, (const void* start, size_t size)) {
-  return unless_hole(start, size, UNTRAPPED(munlock)(start, size));
+  return call_unless_hole(start, size, UNTRAPPED(munlock));
 }
 
 HOOK(int, madvise, (void* start, size_t size, int advice)) {

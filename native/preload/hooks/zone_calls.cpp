@@ -66,10 +66,4 @@ void* remap_with_zone(Range from, Range to, int flags) {
   return moved;
 }
 
-int unless_hole(const void* start, size_t size, int result) {
-  const bool has_hole = result == 0 && changes_zone(start, size) &&
-                        !anonymous::is_all_mapped(requested_pages(start, size));
-  return has_hole ? fail(ENOMEM) : result;
-}
-
 }  // namespace ebbtide::preload

@@ -7,7 +7,7 @@
 
 #include "platform/memory.hpp"
 #include "preload/memory/anonymous_access.hpp"
-#include "preload/memory/regions.hpp"
+#include "preload/memory/anonymous_mappings.hpp"
 #include "preload/support/hook.hpp"
 
 namespace ebbtide::preload {
@@ -35,8 +35,20 @@ inline bool changes_zone(const void* start, size_t size) {
 std::optional<long> map_in_zone(void* start, size_t size, MapRequest request, const void* caller);
 // mremap() with valid arguments, from the zone or into it.
 void* remap_with_zone(Range from, Range to, int flags);
-// For a call that the kernel has answered. To the kernel, the zone's holes are mappings.
-int unless_hole(const void* start, size_t size, int result);
+
+// For a `call(start, size)` that fails at a hole, and that changes no paged memory. The kernel sees
+// none of the zone's holes. It does see others: while a frame moves, and under `ulimit -v`.
+template <class Call>
+int call_unless_hole(const void* start, size_t size, const Call& call) {
+  const int result = call(const_cast<void*>(start), size);
+  if (!changes_zone(start, size) || (result != 0 && errno != ENOMEM)) return result;
+  const Range range = requested_pages(start, size);
+  if (!anonymous::is_all_mapped(range)) return fail(ENOMEM);
+  for (Address at = range.start; result != 0 && at < range.end(); at += sys::page_size()) {
+    call(bytes_at(at), sys::page_size());
+  }
+  return 0;
+}
 
 // Surrounds the call of the next mmap(). Another library's wrapper may make it by syscall(), and
 // must not pass for the caller.

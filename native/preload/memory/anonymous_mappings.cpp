@@ -1,5 +1,6 @@
 #include "preload/memory/anonymous_mappings.hpp"
 
+#include "platform/files.hpp"
 #include "preload/memory/anonymous_pages.hpp"
 #include "preload/memory/anonymous_placement.hpp"
 
@@ -79,6 +80,8 @@ std::optional<Address> map(Address hint, std::size_t size, int protection) {
 }
 
 long map_fixed(Range range, const MapRequest& request, bool is_paged) {
+  if ((request.flags & MAP_ANONYMOUS) == 0 && sys::open_flags(request.descriptor) < 0)
+    return -EBADF;
   const ZoneLock locked;
   if ((request.flags & MAP_FIXED_NOREPLACE) != 0 && !is_vacant(range)) return -EEXIST;
   if (range.end() > zone().end()) return -ENOMEM;
