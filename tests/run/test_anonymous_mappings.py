@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 from ebbtide._system.capabilities import can_trap_system_calls
-from support import MIB, run_ebbtide
+from support import MIB, code, run_ebbtide
 from support.c_programs import cases_of, library, program, run_paged, run_plainly
+from support.parity import assert_like_stock
 
 TORTURE_PAGE = max(16 * 1024, mmap.PAGESIZE)
 
@@ -50,11 +51,32 @@ def test_seeded_calls_end_as_on_stock_with_few_addresses():
 
 
 def test_pythons_own_objects_may_outgrow_the_budget():
-    code = "x = [bytes([i % 251]) * 400 for i in range(400_000)]; print(sum(b[-1] for b in x))"
-    outcome = run_ebbtide("-c", code, budget="96M").succeeded()
+    source = "x = [bytes([i % 251]) * 400 for i in range(400_000)]; print(sum(b[-1] for b in x))"
+    outcome = run_ebbtide(*code(source), budget="96M").succeeded()
     assert int(outcome.stdout) == sum(i % 251 for i in range(400_000))
     assert outcome.stats["budget_held"]
     assert outcome.stats["peak_live_bytes"] > 160 * MIB
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """
+        import polars as pl
+        columns = [pl.int_range(start, start + 1_000_000, eager=True) for start in range(40)]
+        print(sum(column.sum() for column in columns))
+        """,
+        """
+        import pyarrow as pa, pyarrow.compute as pc
+        pa.set_memory_pool(pa.mimalloc_memory_pool())
+        columns = [pa.repeat(value, 1_000_000) for value in range(40)]
+        print(sum(pc.sum(column).as_py() for column in columns))
+        """,
+    ],
+    ids=["jemalloc", "mimalloc"],
+)
+def test_a_librarys_own_allocator_is_paged(source):
+    assert_like_stock(192, *code(source))
 
 
 def test_what_is_given_back_is_never_written():

@@ -106,7 +106,9 @@ def growing(how):
 
 @pytest.mark.parametrize("how", GROWTH)
 def test_memory_that_cannot_be_paged_waits_for_room(how):
-    run_within(256, *growing(how))
+    # Private mappings are such memory only where system calls cannot be trapped.
+    env = {"_EBBTIDE_PAGE_ALL": "off"} if "MAP_PRIVATE" in GROWTH[how] else {}
+    run_within(256, *growing(how), env=env)
 
 
 @pytest.mark.parametrize(("budget", "held"), [(256, True), (128, False)])
