@@ -14,6 +14,7 @@
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -435,6 +436,20 @@ CASE(the_programs_own_sigsys) {
   const struct sock_fprog filter = {COUNT(rules), put(rules, sizeof rules)};
   CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
   CHECK(COLD(seccomp, SECCOMP_SET_MODE_FILTER, 0, &filter) == 0 && RAW(getpgid, 0) == 123);
+}
+
+CASE(a_debuggers_child_first_stops_at_its_exec) {
+  out_pattern(64 * KIB);
+  const pid_t child = fork();
+  if (child == 0) {
+    if (ptrace(PTRACE_TRACEME, 0, 0, 0) != 0) _exit(0);  // a sandbox may refuse it
+    RAW(getppid, 0);
+    execve("/bin/true", (char*[]){"true", NULL}, NULL);
+    _exit(1);
+  }
+  const int status = status_of(child);
+  if (WIFSTOPPED(status)) CHECK(kill(child, SIGKILL) == 0 && WIFSIGNALED(status_of(child)));
+  CHECK(status == 0 || WSTOPSIG(status) == SIGTRAP);
 }
 
 CASE(the_pagers_descriptors_survive_inline_closes) {

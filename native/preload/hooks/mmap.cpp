@@ -20,6 +20,7 @@
 #include "preload/process/growth.hpp"
 #include "preload/process/join.hpp"
 #include "preload/support/dispatch.hpp"
+#include "preload/support/dispatch.hpp"
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
 #include "preload/support/messages.hpp"

@@ -135,7 +135,7 @@ REPEATABLE_64(__fxstat, ".#p") REPEATABLE_64(__fxstatat, "..sp") REPEATABLE(stat
 PLAIN_64(statfs, "sp") PLAIN_64(fstatfs, ".p") PLAIN_64(statvfs, "s") REPEATABLE(access, "s")
 REPEATABLE(faccessat, ".s") PLAIN(eaccess, "s") PLAIN(euidaccess, "s") PLAIN(pathconf, "s")
 REPEATABLE(readlink, "s2") REPEATABLE(readlinkat, ".s3") PLAIN(__readlink_chk, "s2")
-PLAIN(__readlinkat_chk, ".s3") THIN(getcwd, "1") PLAIN(__getcwd_chk, "1") PLAIN(getdents64, ".2")
+PLAIN(__readlinkat_chk, ".s3") PLAIN(getcwd, "1") PLAIN(__getcwd_chk, "1") PLAIN(getdents64, ".2")
 PLAIN(ttyname_r, ".2") PLAIN(ptsname_r, ".2") PLAIN_64(getdirentries, ".2")
 
 PLAIN(chdir, "s") PLAIN(chroot, "s") REPEATABLE(mkdir, "s") PLAIN(mkdirat, ".s") PLAIN(rmdir, "s")
@@ -205,12 +205,21 @@ THIN_64(lseek, "") THIN(isatty, "") THIN(getpid, "") THIN(sched_yield, "")
   return result;
 }
 
-#define HOOK_WAKE(name)                                                 \
-  HOOK(int, name, (void* lock)) {                                       \
-    return is_managed(lock) ? NEXT(name)(lock) : UNTRAPPED(name)(lock); \
+// These need no pin either, and pass the trap by only if their object is not managed.
+#define HOOK_ON_OBJECT(result, name)                                          \
+  HOOK(result, name, (void* object)) {                                        \
+    return is_managed(object) ? NEXT(name)(object) : UNTRAPPED(name)(object); \
   }
-HOOK_WAKE(pthread_mutex_unlock)
-HOOK_WAKE(sem_post)
+HOOK_ON_OBJECT(int, pthread_mutex_unlock)
+HOOK_ON_OBJECT(void*, readdir)
+HOOK_ON_OBJECT(void*, readdir64)
+
+// Python's locks are semaphores, and waking a private one needs no page. glibc marks one that is
+// shared in the word after its count.
+HOOK(int, sem_post, (int* semaphore)) {
+  const bool needs_page = is_managed(semaphore) && semaphore[2] != 0;
+  return needs_page ? NEXT(sem_post)(semaphore) : UNTRAPPED(sem_post)(semaphore);
+}
 
 // libc has every thread make this call, even one that is serving a fault.
 HOOK(int, setgroups, (size_t count, const gid_t* groups)) {

@@ -26,7 +26,7 @@ namespace {
 // A thread that another library's constructor has started would never be trapped.
 void trap_calls() {
   const char* wish = std::getenv("_EBBTIDE_PAGE_ALL");
-  if (wish == nullptr || std::string_view(wish) != "on") return;
+  if (wish != nullptr && std::string_view(wish) == "off") return;
   if (sys::thread_count() != 1) return;
   const SignalsBlocked blocked;
   covers_every_call = start_trapping();

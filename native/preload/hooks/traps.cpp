@@ -2,6 +2,7 @@
 
 #include <linux/audit.h>
 #include <sched.h>
+#include <sys/ptrace.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
@@ -171,6 +172,12 @@ void Trap::serve() {
     case SYS_arch_prctl:
       // A runtime that does without libc's threads can neither fault nor be trapped.
       if (given[0] != kSetThreadPointer) break;
+      stop_dispatch_in_thread();
+      return call_.repeat();
+    case SYS_ptrace:
+      // The parent would get every trap before the exec that it expects, and after a vfork it could
+      // not even answer.
+      if (given[0] != PTRACE_TRACEME) break;
       stop_dispatch_in_thread();
       return call_.repeat();
     case SYS_prctl:
