@@ -18,3 +18,9 @@ def test_the_cases_fail_without_the_trap():
     outcome = run_paged(program("inline_calls"), "sockets", env={"_EBBTIDE_PAGE_ALL": "off"})
     assert outcome.status == 1
     assert "failed: COLD(socketpair" in outcome.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "case"), cases_of("small_calls", "transfers", "threads"))
+def test_the_hooks_alone_cover_libcs_wrappers(name, case):
+    run_paged(program(name), case, env={"_EBBTIDE_PAGE_ALL": "off"}).succeeded()

@@ -16,6 +16,7 @@
 // lock. So it may interrupt a holder of any other, and every other way to that lock must block both
 // (EngineCall). Beware that libc's mask functions are hooked, and unblock them again.
 // The first touch of an anonymous mapping's page takes 3 and 5 too, and no holder makes one.
+// The handler of SIGSYS takes what the trapped call's hook would (hooks/traps.hpp).
 // The program's own handlers never run while their thread holds one of 2 to 6, or a lock of the
 // next allocator (signals/deferral.hpp).
 #pragma once

@@ -28,7 +28,7 @@ __attribute__((noinline)) void warn_of_deep_binding(const char* path) {
   Text words;
   words << "warning: " << path
         << " is loaded with RTLD_DEEPBIND, and so passes the pager by: its memory is not paged, "
-           "and its system calls fail on paged memory. Load it without that flag.";
+           "and it may fail on paged memory. Load it without that flag.";
   say_once(said, words.c_str());
 }
 
