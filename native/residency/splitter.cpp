@@ -14,7 +14,7 @@ void Splitter::split_if_due(Page& page) {
     if (untried_evictions_ != 0 && untried_evictions_-- != 0) return;
   }
   if (!subpages_.start() || !batches_.open() || !room_.may_split_another() ||
-      (!scattered && !may_store_page())) {
+      !backend_.may_split(pages_.address(page)) || (!scattered && !may_store_page())) {
     return;
   }
   // Subpages are read from their places in a raw copy, so a compressed one is replaced.

@@ -8,9 +8,13 @@ namespace ebbtide {
 
 inline Status mapping(long result) { return status_of(result, Failure::kMapping); }
 
+inline int protection_for(Access access) {
+  if (access == Access::kNone) return PROT_NONE;
+  return access == Access::kWrite ? sys::kReadWrite : PROT_READ;
+}
+
 inline Status protect_range(Range range, Access access) {
-  const int readable = access == Access::kWrite ? sys::kReadWrite : PROT_READ;
-  return mapping(sys::protect(range, access == Access::kNone ? PROT_NONE : readable));
+  return mapping(sys::protect(range, protection_for(access)));
 }
 
 }  // namespace ebbtide

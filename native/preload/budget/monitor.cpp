@@ -9,10 +9,12 @@
 #include "platform/process.hpp"
 #include "platform/signals.hpp"
 #include "platform/thread.hpp"
+#include "preload/budget/cache_allowance.hpp"
 #include "preload/budget/codec_loading.hpp"
 #include "preload/budget/growth_timer.hpp"
 #include "preload/engine/arena.hpp"
 #include "preload/engine/failures.hpp"
+#include "preload/support/job.hpp"
 #include "preload/support/messages.hpp"
 
 namespace ebbtide::preload {
@@ -97,7 +99,8 @@ void BudgetMonitor::restart_in_child() {
 }
 
 void BudgetMonitor::start_thread_once() {
-  if (started_.exchange(true)) return;
+  // A thread that the child of a vfork started would end with that child.
+  if (is_vfork_child() || started_.exchange(true)) return;
   const sys::KeepErrno keep;
   const auto body = [](void* monitor) -> void* { static_cast<BudgetMonitor*>(monitor)->run(); };
   if (start_thread(body, this)) return;
@@ -113,6 +116,7 @@ void BudgetMonitor::run() {
   // program's by this mask.
   const SignalsBlocked blocked;
   stop_growth_timer();
+  is_monitor_thread = true;
   row.monitor_thread = sys::thread_id();
   while (true) {
     const std::uint32_t wakes_seen = wake_word;
@@ -131,6 +135,7 @@ void BudgetMonitor::run() {
     }
     exchange_mapping_counts();
     rebalance(Wait::kNo);
+    set_cache_allowance(job_bytes_left(), ledger_.headroom());
     raise_to(ledger_.totals().peak_live_bytes, ledger_.live_bytes());
     release_idle_frames(now);
     start_prediction_if_due();

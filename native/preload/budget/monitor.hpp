@@ -86,6 +86,9 @@ class BudgetMonitor {
 inline constinit Global<BudgetMonitor> global_budget_monitor;
 inline BudgetMonitor& budget_monitor() { return global_budget_monitor.get(); }
 
+// That thread keeps SIGSEGV blocked, so what it allocates to start other threads must not be paged.
+inline thread_local constinit bool is_monitor_thread = false;
+
 // What the calling thread has asked of other allocators since its last check.
 struct UnmanagedRequests {
   std::size_t bytes;
@@ -97,9 +100,11 @@ void check_unmanaged();
 
 // Call this for each request that goes to another allocator. Unpageable memory can grow faster than
 // the monitor's thread gets to run, so the thread that asks for it measures too, now and then.
-inline void note_unmanaged(std::size_t size) {
-  unmanaged_requests.bytes += size;
-  if (size >= kSmallestMedium && size < kSmallestManaged) unmanaged_requests.medium_bytes += size;
+inline void note_unmanaged(std::size_t size, std::size_t count = 1) {
+  unmanaged_requests.bytes += size * count;
+  if (size >= kSmallestMedium && size < kSmallestManaged) {
+    unmanaged_requests.medium_bytes += size * count;
+  }
   if (unmanaged_requests.bytes >= kBytesBetweenChecks) [[unlikely]] {
     check_unmanaged();
   }

@@ -4,6 +4,7 @@
 //
 //   1. libc's list of streams   Only fork's handlers take it.
 //   2. the join lock            Held to join the job, and across a fork (process/join.hpp).
+//      the shards' locks        Only a fork holds one with another lock (memory/slabs.hpp).
 //   3. the regions lock         Held with every signal but faults blocked (memory/regions.hpp).
 //   4. the sites lock           Only while tracing, and never held with 5 (python/lines.hpp).
 //   5. the pool lock            Held with the program's handlers deferred (memory/heap.hpp).
@@ -14,6 +15,8 @@
 // The handler of SIGSEGV and SIGBUS serves faults and growth timers, and takes only the residency
 // lock. So it may interrupt a holder of any other, and every other way to that lock must block both
 // (EngineCall). Beware that libc's mask functions are hooked, and unblock them again.
+// The first touch of an anonymous mapping's page takes 3 and 5 too, and no holder makes one.
+// The handler of SIGSYS takes what the trapped call's hook would (hooks/traps.hpp).
 // The program's own handlers never run while their thread holds one of 2 to 6, or a lock of the
 // next allocator (signals/deferral.hpp).
 #pragma once
@@ -22,6 +25,8 @@
 #include "ledger/protocol.hpp"
 #include "preload/engine/failures.hpp"
 #include "preload/engine/fork_mark.hpp"
+#include "preload/engine/masked_backend.hpp"
+#include "preload/engine/paged_stack.hpp"
 #include "preload/support/global.hpp"
 #include "residency/residency.hpp"
 
@@ -30,7 +35,8 @@ namespace ebbtide::preload {
 struct Engine {
   Ledger ledger;
   HostBackend backend;
-  Residency residency{backend, ledger};
+  MaskedBackend masked_backend{backend};
+  Residency residency{masked_backend, ledger};
   ForkMark fork_mark;
   // Changes in the child of each fork, where the pins and claims of the parent do not apply.
   std::uint32_t fork_generation = 0;
@@ -54,6 +60,7 @@ class EngineCall {
   Residency* operator->() const { return &engine().residency; }
 
  private:
+  StackKept stack_;
   SignalsBlocked blocked_;
 };
 

@@ -1,5 +1,6 @@
 // The calls that change mappings. In the arena they would tear frames apart, so each is either
-// carried out by the engine, or passed on after its range has been wired.
+// carried out by the engine, or passed on after its range has been wired. The zone of anonymous
+// mappings has calls of its own.
 
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -11,10 +12,14 @@
 #include "preload/engine/engine.hpp"
 #include "preload/engine/failures.hpp"
 #include "preload/hooks/exports.hpp"
+#include "preload/hooks/zone_calls.hpp"
+#include "preload/memory/anonymous_choice.hpp"
+#include "preload/memory/anonymous_mappings.hpp"
 #include "preload/memory/pins.hpp"
 #include "preload/memory/regions.hpp"
 #include "preload/process/growth.hpp"
 #include "preload/process/join.hpp"
+#include "preload/support/dispatch.hpp"
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
 #include "preload/support/messages.hpp"
@@ -22,18 +27,11 @@
 namespace ebbtide::preload {
 namespace {
 
+using anonymous::is_in_zone;
 using Protection = Region::Protection;
-
-bool is_page_aligned(const void* start) { return address_of(start) % sys::page_size() == 0; }
 
 Range managed_pages(const void* start, size_t size) {
   return managed_part(start, round_up(std::min(size, arena().size), sys::page_size()));
-}
-
-// Unlike managed_pages(), this includes addresses that were never used. No end wraps around.
-Range requested_pages(const void* start, size_t size) {
-  constexpr std::size_t kBeyondAnyMapping = SIZE_MAX / 4;
-  return {address_of(start), round_up(std::min(size, kBeyondAnyMapping), sys::page_size())};
 }
 
 bool touches_reservation(const void* start, size_t size) {
@@ -140,50 +138,38 @@ bool free_some_mappings() {
   return probe == -ENOMEM && EngineCall()->give_up_mappings();
 }
 
+bool are_valid_for_remap(Range from, Range to, int flags) {
+  const bool is_fixed = (flags & MREMAP_FIXED) != 0, keeps = (flags & sys::kKeepSourceMapped) != 0;
+  return (flags & ~(MREMAP_MAYMOVE | MREMAP_FIXED | sys::kKeepSourceMapped)) == 0 &&
+         is_page_aligned(bytes_at(from.start)) && !to.empty() &&
+         (!(is_fixed || keeps) || (flags & MREMAP_MAYMOVE) != 0) &&
+         (!keeps || from.size == to.size) &&
+         (!is_fixed || (is_page_aligned(bytes_at(to.start)) && from.overlap(to).empty()));
+}
+
+// mmap() on behalf of the code at `caller`.
+void* map_for(const void* caller, void* start, size_t size, int protection, int flags,
+              int descriptor, off_t offset);
+
 }  // namespace
 
 HOOK(void*, mmap,
      (void* start, size_t size, int protection, int flags, int descriptor, off_t offset)) {
-  if (is_pageable_file(start, size, protection, flags) && join()) {
-    if (void* mapped = regions().map_file(size, descriptor, offset)) return mapped;
-  }
-  if (is_managed(start)) {
-    if ((flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == 0) {
-      start = nullptr;
-    } else if (!is_page_aligned(start) || size == 0) {
-      return fail<void*>(EINVAL);
-    } else if (touches_reservation(start, size)) {
-      return regions().map_fixed(requested_pages(start, size),
-                                 {protection, flags, descriptor, offset});
-    } else if ((flags & MAP_FIXED_NOREPLACE) != 0) {
-      return fail<void*>(EEXIST);
-    } else if (!may_map_over(start, size, "mmap(MAP_FIXED)")) {
-      return fail<void*>(ENOMEM);
-    }
-  }
-  const auto call = [&] {
-    // The next allocator maps memory while it starts, when a look-up would re-enter it.
-    if (link_mmap.resolved.load(std::memory_order_relaxed) != nullptr) {
-      return NEXT(mmap)(start, size, protection, flags, descriptor, offset);
-    }
-    return static_cast<void*>(bytes_at(
-        sys::gate(SYS_mmap, start, size, long{protection}, long{flags}, long{descriptor}, offset)));
-  };
-  return with_claim(prepare_for_mapping(size, protection, flags, descriptor, offset), [&] {
-    void* mapped = call();
-    while (mapped == MAP_FAILED && errno == ENOMEM && free_some_mappings()) mapped = call();
-    return mapped;
-  });
+  return map_for(__builtin_return_address(0), start, size, protection, flags, descriptor, offset);
 }
 
 HOOK(void*, mmap64,
      (void* start, size_t size, int protection, int flags, int descriptor, off_t offset)) {
-  return hook_mmap(start, size, protection, flags, descriptor, offset);
+  return map_for(__builtin_return_address(0), start, size, protection, flags, descriptor, offset);
 }
 
 HOOK(int, munmap, (void* start, size_t size)) {
-  if (!is_managed(start)) return NEXT(munmap)(start, size);
+  if (!is_managed(start)) return UNTRAPPED(munmap)(start, size);
   if (!is_page_aligned(start) || size == 0) return fail(EINVAL);
+  if (is_in_zone(start)) {
+    anonymous::note_unmapped(address_of(start));
+    return as_libc_result(anonymous::unmap(requested_pages(start, size)));
+  }
   regions().unmap(requested_pages(start, size));
   return 0;
 }
@@ -192,14 +178,12 @@ HOOK(void*, mremap, (void* start, size_t size, size_t new_size, int flags, void*
   const bool fixed = (flags & MREMAP_FIXED) != 0;
   const bool may_move = (flags & MREMAP_MAYMOVE) != 0;
   if (!is_managed(start) && !(fixed && is_managed(target))) {
-    return NEXT(mremap)(start, size, new_size, flags, target);
+    return UNTRAPPED(mremap)(start, size, new_size, flags, target);
   }
   const Range from = requested_pages(start, size);
   const Range to = requested_pages(fixed ? target : start, new_size);
-  if (!is_page_aligned(start) || to.empty() ||
-      (fixed && (!may_move || !is_page_aligned(target) || !from.overlap(to).empty()))) {
-    return fail<void*>(EINVAL);
-  }
+  if (!are_valid_for_remap(from, to, flags)) return fail<void*>(EINVAL);
+  if (is_in_zone(start) || is_in_zone(bytes_at(to.start))) return remap_with_zone(from, to, flags);
   if ((flags & ~MREMAP_MAYMOVE) == 0 && (to.size <= from.size || !may_move)) {
     if (regions().first_in({from.start, 1}).is_hole()) return fail<void*>(EFAULT);
     if (to.size > from.size) return fail<void*>(ENOMEM);
@@ -214,36 +198,57 @@ HOOK(void*, mremap, (void* start, size_t size, size_t new_size, int flags, void*
 }
 
 HOOK(int, mprotect, (void* start, size_t size, int protection)) {
-  if (!is_managed(start) || !is_page_aligned(start)) return NEXT(mprotect)(start, size, protection);
-  return protect(
-      start, size, protection == sys::kReadWrite ? Protection::kReadWrite : Protection::kOther,
-      "mprotect()", [&](void* at, size_t part) { return NEXT(mprotect)(at, part, protection); });
+  if (!is_managed(start) || !is_page_aligned(start))
+    return UNTRAPPED(mprotect)(start, size, protection);
+  if (changes_zone(start, size)) {
+    return as_libc_result(anonymous::protect(requested_pages(start, size), protection, -1));
+  }
+  return protect(start, size,
+                 protection == sys::kReadWrite ? Protection::kReadWrite : Protection::kOther,
+                 "mprotect()",
+                 [&](void* at, size_t part) { return UNTRAPPED(mprotect)(at, part, protection); });
 }
 
 HOOK(int, pkey_mprotect, (void* start, size_t size, int protection, int key)) {
   if (key == -1) return hook_mprotect(start, size, protection);
   const auto call = [&](void* at, size_t part) {
-    return NEXT(pkey_mprotect)(at, part, protection, key);
+    return UNTRAPPED(pkey_mprotect)(at, part, protection, key);
   };
   if (!is_managed(start) || !is_page_aligned(start)) return call(start, size);
+  if (changes_zone(start, size)) {
+    return as_libc_result(anonymous::protect(requested_pages(start, size), protection, key));
+  }
   return protect(start, size, Protection::kOther, "pkey_mprotect()", call);
 }
 
 HOOK(int, msync, (void* start, size_t size, int flags)) {
-  const auto call = [&](void* at, size_t part) { return NEXT(msync)(at, part, flags); };
+  const auto call = [&](void* at, size_t part) { return UNTRAPPED(msync)(at, part, flags); };
   if (!is_managed(start) || !is_page_aligned(start)) return call(start, size);
+  if (is_in_zone(start)) return call_unless_hole(start, size, call);
   return for_each_mapped(start, size, AtHole::kGoOn,
                          [&](const Region& region) { return on_wired_parts(region.range, call); });
 }
 
 HOOK(int, mincore, (void* start, size_t size, unsigned char* states)) {
   const Pins pins(states, size / sys::page_size() + 1);
-  return NEXT(mincore)(start, size, states);
+  return call_unless_hole(start, size, [&](void* at, size_t part) {
+    unsigned char* const first = states + (address_of(at) - address_of(start)) / sys::page_size();
+    const int result = NEXT(mincore)(at, part, first);
+    if (result != 0 && errno == ENOMEM && changes_zone(at, part)) *first = 0;
+    return result;
+  });
+}
+
+HOOK(int, munlock, (const void* start, size_t size)) {
+  return call_unless_hole(start, size, UNTRAPPED(munlock));
 }
 
 HOOK(int, madvise, (void* start, size_t size, int advice)) {
-  const auto call = [&](void* at, size_t part) { return NEXT(madvise)(at, part, advice); };
+  const auto call = [&](void* at, size_t part) { return UNTRAPPED(madvise)(at, part, advice); };
   if (!is_managed(start) || !is_page_aligned(start)) return call(start, size);
+  if (changes_zone(start, size)) {
+    return as_libc_result(anonymous::advise(requested_pages(start, size), advice));
+  }
   // Numbers that older headers lack.
   constexpr int kDontNeedLocked = 24, kLastHint = 25;
   return for_each_mapped(start, size, AtHole::kGoOn, [&](const Region& region) {
@@ -267,7 +272,51 @@ HOOK(int, madvise, (void* start, size_t size, int advice)) {
 }
 
 HOOK(int, posix_madvise, (void* start, size_t size, int advice)) {
-  return is_managed(start) && is_page_aligned(start) ? 0 : NEXT(posix_madvise)(start, size, advice);
+  return is_managed(start) && is_page_aligned(start)
+             ? 0
+             : UNTRAPPED(posix_madvise)(start, size, advice);
 }
 
+namespace {
+
+void* map_for(const void* caller, void* start, size_t size, int protection, int flags,
+              int descriptor, off_t offset) {
+  if (const auto result =
+          map_in_zone(start, size, {protection, flags, descriptor, offset}, caller)) {
+    return as_libc_result<void*>(*result);
+  }
+  if (is_pageable_file(start, size, protection, flags) && join()) {
+    if (void* mapped = regions().map_file(size, descriptor, offset)) return mapped;
+  }
+  if (is_managed(start)) {
+    if ((flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == 0) {
+      start = nullptr;
+    } else if (!is_page_aligned(start) || size == 0) {
+      return fail<void*>(EINVAL);
+    } else if (touches_reservation(start, size)) {
+      return regions().map_fixed(requested_pages(start, size),
+                                 {protection, flags, descriptor, offset});
+    } else if ((flags & MAP_FIXED_NOREPLACE) != 0) {
+      return fail<void*>(EEXIST);
+    } else if (!may_map_over(start, size, "mmap(MAP_FIXED)")) {
+      return fail<void*>(ENOMEM);
+    }
+  }
+  const auto call = [&] {
+    // The next allocator maps memory while it starts, when a look-up would re-enter it.
+    if (link_mmap.resolved.load(std::memory_order_relaxed) != nullptr) {
+      const PassingOn passing_on;
+      return UNTRAPPED(mmap)(start, size, protection, flags, descriptor, offset);
+    }
+    return static_cast<void*>(bytes_at(
+        sys::gate(SYS_mmap, start, size, long{protection}, long{flags}, long{descriptor}, offset)));
+  };
+  return with_claim(prepare_for_mapping(size, protection, flags, descriptor, offset), [&] {
+    void* mapped = call();
+    while (mapped == MAP_FAILED && errno == ENOMEM && free_some_mappings()) mapped = call();
+    return mapped;
+  });
+}
+
+}  // namespace
 }  // namespace ebbtide::preload

@@ -3,25 +3,48 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
+#include <string_view>
+
 #include "ledger/ledger.hpp"
 #include "ledger/protocol.hpp"
+#include "platform/process.hpp"
+#include "platform/sync.hpp"
 #include "preload/engine/arena.hpp"
+#include "preload/hooks/dma.hpp"
+#include "preload/hooks/traps.hpp"
+#include "preload/signals/actions.hpp"
 #include "preload/signals/threads.hpp"
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
 #include "preload/support/libc_code.hpp"
+#include "preload/support/unpaged_callers.hpp"
 
 namespace ebbtide::preload {
 namespace {
 
+// A thread that another library's constructor has started would never be trapped.
+void trap_calls() {
+  const char* wish = std::getenv("_EBBTIDE_PAGE_ALL");
+  if (wish != nullptr && std::string_view(wish) == "off") return;
+  if (sys::thread_count() != 1) return;
+  const SignalsBlocked blocked;
+  covers_every_call = start_trapping();
+  wrap_installed_handler(kCancelSignal);
+}
+
 void prepare_for_job(const JobReference& job) {
   Ledger::mark_preloaded(job.path, job.inode);
   find_libc_code();
+  find_other_allocators();
+  allow_dma_if_asked();
   remember_preload_path();
   record_process_id();
   install_signal_handlers();
+  trap_calls();
   register_thread();
   install_fork_handlers();
+  prepare_malloc();
   smallest_managed = job.smallest_managed;
 }
 

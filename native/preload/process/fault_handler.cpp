@@ -6,8 +6,11 @@
 #include "preload/engine/arena.hpp"
 #include "preload/engine/engine.hpp"
 #include "preload/engine/failures.hpp"
+#include "preload/memory/anonymous_access.hpp"
 #include "preload/signals/actions.hpp"
 #include "preload/signals/frames.hpp"
+#include "preload/support/dispatch.hpp"
+#include "preload/support/guarded_copy.hpp"
 
 namespace ebbtide::preload {
 namespace {
@@ -19,11 +22,29 @@ bool is_programs_bus_error(const siginfo_t& info) {
   return info.si_code != BUS_ADRERR || engine().residency.shows_file(address_of(info.si_addr));
 }
 
+bool serve_page(Address address, std::optional<Access> access) {
+  bool served = false;
+  require(engine().residency.fault(address, access, faulting_thread, served));
+  return served;
+}
+
+bool serve_in_zone(siginfo_t& info, std::optional<Access> access) {
+  const Address address = address_of(info.si_addr);
+  const anonymous::Fault fault = anonymous::examine_fault(address, access);
+  if (fault == anonymous::Fault::kUnmapped || fault == anonymous::Fault::kProtected) {
+    info.si_code = fault == anonymous::Fault::kUnmapped ? SEGV_MAPERR : SEGV_ACCERR;
+    return false;
+  }
+  return (fault == anonymous::Fault::kPaged && serve_page(address, access)) ||
+         !anonymous::fault_repeats(address);
+}
+
 // False if the signal is not the engine's. The kernel gives a handler fresh floating-point state
 // and puts back the thread's, so only errno is left to keep.
-bool serve(const siginfo_t& info, const ucontext_t& context) {
+bool serve(siginfo_t& info, const ucontext_t& context) {
   const sys::KeepErrno keep;
-  if (serve_growth_timer(info)) return true;
+  if (is_managed(bytes_at(free_stack_top(context)))) anonymous::keep_stack(free_stack_top(context));
+  if (serve_growth_timer(info) || is_report_of_paged_stack(info)) return true;
   if (info.si_code <= 0 || !is_managed(info.si_addr)) return false;
   require_registered();
   if (info.si_signo == SIGBUS && is_programs_bus_error(info)) return false;
@@ -31,9 +52,8 @@ bool serve(const siginfo_t& info, const ucontext_t& context) {
   if (const std::optional<bool> wrote = was_write(context)) {
     access = *wrote ? Access::kWrite : Access::kRead;
   }
-  bool served = false;
-  require(engine().residency.fault(address_of(info.si_addr), access, faulting_thread, served));
-  return served;
+  if (anonymous::is_in_zone(info.si_addr)) return serve_in_zone(info, access);
+  return serve_page(address_of(info.si_addr), access);
 }
 
 }  // namespace
@@ -41,7 +61,11 @@ bool serve(const siginfo_t& info, const ucontext_t& context) {
 void on_fault(int, siginfo_t* info, void* raw_context) {
   auto* context = static_cast<ucontext_t*>(raw_context);
   ensure_signal_stack(*context);
-  if (!serve(*info, *context)) pass_on(info, context, IS_CALLED_BY_KERNEL(raw_context));
+  const bool is_called_by_kernel = IS_CALLED_BY_KERNEL(raw_context);
+  if (!serve(*info, *context) && !(info->si_code > 0 && abandon_guarded_copy(*context))) {
+    pass_on(info, context, is_called_by_kernel);
+  }
+  if (is_called_by_kernel && pages_all_memory()) return_from_signal(context);
 }
 
 }  // namespace ebbtide::preload

@@ -11,6 +11,7 @@
 #include "preload/engine/failures.hpp"
 #include "preload/memory/heap.hpp"
 #include "preload/memory/regions.hpp"
+#include "preload/memory/thread_cache.hpp"
 #include "preload/process/join.hpp"
 #include "preload/signals/deferral.hpp"
 #include "preload/signals/masks.hpp"
@@ -38,6 +39,7 @@ KernelMask unlock_all() {
     resume_growth_timers();
     resume_codec_loading();
   }
+  unlock_shards();
   const KernelMask mask = mask_before_fork;
   join_lock().unlock();
   return mask;
@@ -46,18 +48,20 @@ KernelMask unlock_all() {
 }  // namespace
 
 void prepare_fork() {
+  keep_own_stack();
   // fork() would take this lock after ours, and its holder may be waiting for a thread that faults.
   lock_streams();
   // No handler may run while the locks below are held, since it could fork or allocate.
   const KernelMask mask = sys::block_signals(kAllButFaults);
   join_lock().lock();
   mask_before_fork = mask;
+  lock_shards();
   if (!has_joined()) return;
   suspend_codec_loading();
   suspend_growth_timers();
   regions().lock().lock();
   heap().lock().lock();
-  sys::block_signals(kReservedSignals);
+  sys::block_signals(kFaultSignals);
   require_registered();
   heap().before_fork();
   // A Python child soon copies part of its parent's objects, just by counting references.
@@ -78,6 +82,7 @@ void finish_fork_in_child() {
   restart_deferral_in_child();
   forget_held_signals();
   SignalStack::release_others();
+  thread_cache.after_fork_in_child();
   if (has_joined()) {
     ++engine().fork_generation;
     require(prepared);

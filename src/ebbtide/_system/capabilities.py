@@ -1,5 +1,6 @@
 """Probes what this machine can do. The launcher stores the result in the ledger for the job."""
 
+import ctypes
 import mmap
 import os
 import signal
@@ -11,6 +12,7 @@ from ebbtide._base.sizes import KIB, MIB
 # The sample must contain an aligned huge page, wherever it is mapped.
 _SAMPLE_BYTES = 4 * MIB
 _MAX_READS = 200
+_SET_SYSCALL_USER_DISPATCH = 59
 
 
 def probe_capabilities() -> _core.Capabilities:
@@ -21,6 +23,17 @@ def probe_capabilities() -> _core.Capabilities:
 def best_subpage_method() -> _core.SubpageMethod:
     """The first method that a job's processes try. Tests rule out the better ones."""
     return _core.SubpageMethod[os.environ.get("_EBBTIDE_SUBPAGES", "userfaultfd").upper()]
+
+
+def can_trap_system_calls() -> bool:
+    """Whether the preload can use Syscall User Dispatch, which each process tries for itself.
+
+    The probe turns it off, which changes nothing and fails where the kernel lacks it.
+    """
+    if os.uname().machine != "x86_64":
+        return False
+    off = [ctypes.c_ulong(0)] * 4
+    return bool(ctypes.CDLL(None).prctl(_SET_SYSCALL_USER_DISPATCH, *off) == 0)
 
 
 def _measure_fill_rate() -> int:
