@@ -35,7 +35,8 @@ class SubpageBackend {
   // worked for, even after a failure.
   virtual Status install(Range run, const std::byte* from, Access access,
                          std::size_t& installed) = 0;
-  // Makes every write to the page fault, and perhaps every read.
+  // Makes every write to the page fault, and perhaps every read. Where reads go on, a block that is
+  // placed in a free page just then may show other bytes later, until it is written.
   virtual Status seal(Range page) = 0;
   // Seals resident subpages likewise, and then copies them.
   virtual Status seal_and_copy(Range run, std::byte* to) = 0;

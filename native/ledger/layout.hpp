@@ -119,13 +119,14 @@ struct JobTotals {
 // lives; whoever gets that lock may clear the row.
 struct alignas(64) Row {
   std::atomic<bool> taken;
-  Tally generation;        // counts how often the row has been cleared
-  Tally frame_bytes;       // private frames
-  Tally fixed_bytes;       // what it cannot give up: its pins and its floor
-  Tally unpageable_bytes;  // what cannot be paged, less what came with a fork
-  Tally expected_bytes;    // shared memory that is likely to be filled soon
-  Tally claimed_bytes;     // room that threads wait for, or are filling in a call under way
-  Tally live_bytes;        // of its blocks
+  Tally generation;            // counts how often the row has been cleared
+  Tally frame_bytes;           // private frames
+  Tally fixed_bytes;           // what it cannot give up: its pins and its floor
+  Tally unpageable_bytes;      // what cannot be paged, less what came with a fork
+  Tally shared_subpage_bytes;  // the part of its frames that the kernel counts as shared memory
+  Tally expected_bytes;        // shared memory that is likely to be filled soon
+  Tally claimed_bytes;         // room that threads wait for, or are filling in a call under way
+  Tally live_bytes;            // of its blocks
   Tally promised_bytes;  // for the blocks since its last fork that are not lazy, and some to spare
   Tally wanted_bytes;    // the frames that it could use, until `wanted_until`
   Tally wanted_until;

@@ -148,11 +148,12 @@ void Ledger::clear_row(RowIndex index) {
     release_share(index, share);
   });
   slots_.for_each_held(index, [&](Slot slot) { release_slot(index, slot); });
-  for (Tally* tally : {&row.frame_bytes, &row.fixed_bytes, &row.unpageable_bytes,
-                       &row.expected_bytes, &row.live_bytes, &row.promised_bytes, &row.wanted_bytes,
-                       &row.wanted_until, &row.heartbeat, &row.claimed_bytes, &row.monitor_thread,
-                       &row.mappings, &row.max_mappings, &row.forked_bytes, &row.faulted_bytes,
-                       &row.surveying_faulted_bytes, &row.surveyed_faulted_bytes}) {
+  for (Tally* tally :
+       {&row.frame_bytes, &row.fixed_bytes, &row.unpageable_bytes, &row.shared_subpage_bytes,
+        &row.expected_bytes, &row.live_bytes, &row.promised_bytes, &row.wanted_bytes,
+        &row.wanted_until, &row.heartbeat, &row.claimed_bytes, &row.monitor_thread, &row.mappings,
+        &row.max_mappings, &row.forked_bytes, &row.faulted_bytes, &row.surveying_faulted_bytes,
+        &row.surveyed_faulted_bytes}) {
     *tally = 0;
   }
   row.taken = false;

@@ -16,15 +16,15 @@ bool AsyncIo::is_supported() {
   return sys::call(SYS_io_setup, 0, &context) == -EINVAL;
 }
 
-bool AsyncIo::open(std::size_t transfers) {
+bool AsyncIo::open() {
   if (context_ == 0 && !is_refused_)
-    is_refused_ = sys::call(SYS_io_setup, transfers, &context_) < 0;
+    is_refused_ = sys::call(SYS_io_setup, capacity_, &context_) < 0;
   return !is_refused_;
 }
 
 void AsyncIo::run(Descriptor& file, bool writes, std::span<Transfer> transfers) {
   constexpr std::size_t kAtOnce = 32;  // these arrays lie on a signal stack
-  if (!open(kMaxTransfers)) return;
+  if (!open()) return;
   const Descriptor::Use use(file);
   std::size_t started = 0;
   while (started < transfers.size()) {
@@ -67,7 +67,7 @@ void AsyncIo::run(Descriptor& file, bool writes, std::span<Transfer> transfers) 
 
 bool AsyncIo::hold_open(Descriptor& file) {
   if (context_ != 0) return !is_refused_;
-  if (!open(1)) return false;
+  if (!open()) return false;
   const Descriptor::Use use(file);
   iocb request{};
   request.aio_lio_opcode = IOCB_CMD_POLL;

@@ -14,13 +14,15 @@ namespace ebbtide {
 // Signal-safe. One thread at a time uses an instance.
 class AsyncIo {
  public:
-  static constexpr std::size_t kMaxTransfers = 128;
   struct Transfer {
     std::byte* bytes;
     std::size_t size;
     std::int64_t position;
     bool is_done;
   };
+
+  // The machine limits the sum of these over all its processes.
+  void set_capacity(std::size_t transfers) { capacity_ = transfers; }
 
   AsyncIo() = default;
   AsyncIo(const AsyncIo&) = delete;
@@ -38,8 +40,9 @@ class AsyncIo {
   void forget() { context_ = 0; }
 
  private:
-  bool open(std::size_t transfers);
+  bool open();
 
+  std::size_t capacity_ = 1;
   aio_context_t context_ = 0;
   bool is_refused_ = false;
 };

@@ -22,6 +22,7 @@ Status Residency::fault(Address address, std::optional<Access> access, FaultingT
     status = fault_on_subpage(page, address, access, thread, served, needs_whole_page);
     if (!reclaimer.recover_mappings(status, recoveries)) break;
     status = {};
+    thread.last_address = 0;  // the touch has not failed again
   }
   if (status.ok() && needs_whole_page)
     status = fault_on_page(page, address, access, thread, served);

@@ -146,6 +146,7 @@ std::size_t Residency::resident_bytes(Range range) {
 bool Residency::shows_file(Address address) {
   const Locked locked(pages.lock());
   const Page& page = pages.at(address);
+  if (page.state() == State::kSplit) return false;  // waiting would hold up its other subpages
   pages.wait_until_not_busy(page);
   return page.backing.kind == Backing::Kind::kFile;
 }

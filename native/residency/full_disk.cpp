@@ -45,7 +45,8 @@ void FullDisk::answer() {
   }
   while (const std::optional<Frame> frame = frames_.take_ready()) frames_.destroy(*frame);
   while (const std::optional<Frame> frame = evictor_.take_spare_frame()) frames_.destroy(*frame);
-  account_.row().full_disk_answer = request;
+  // Subpages are duplicates too. The reclaimer writes them out, and the answer waits for that.
+  if (!has_subpages_to_give_up()) account_.row().full_disk_answer = request;
 }
 
 }  // namespace ebbtide

@@ -31,8 +31,8 @@ struct ResidencyParts {
   SubpageSaver subpage_saver{pages, storage.disk(), subpages, room, batches, packings};
   SubpageLoader subpage_loader{pages, policy, storage, backend, subpages, room, batches, packings};
   Evictor evictor{config, pages, policy, frames, storage, shares, subpages, room, splitter};
-  Reclaimer reclaimer{config, pages,         policy,  frames,    shares,  subpages,
-                      room,   subpage_saver, evictor, io_signal, backend, account};
+  Reclaimer reclaimer{config,        pages,   policy,    frames,  shares,         subpages, room,
+                      subpage_saver, evictor, io_signal, backend, storage.disk(), account};
   Loader loader{pages, policy, frames, storage, shares, subpage_loader, reclaimer, account};
   SubpageFaults subpage_faults{pages,          policy,    storage.disk(), subpages,       room,
                                subpage_loader, reclaimer, io_signal,      loader.stalls()};

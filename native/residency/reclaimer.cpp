@@ -19,11 +19,8 @@ Status Reclaimer::obtain_frame(Frame& frame) {
     }
     io_.wake_one();
     if (bool progress = false; room_.should_yield()) {
-      if (const Status shed = saver_.shed(progress); !shed.ok()) {
-        failure = shed;
-        ++failures;
-      }
-      if (progress) continue;
+      // After a failure, a whole page may still be able to go.
+      if (saver_.shed(progress).ok() && progress) continue;
     }
     const bool has_transfers = pages_.busy_count() > threads_needing_frames_;
     if (Page* victim =
@@ -135,6 +132,7 @@ Status Reclaimer::write_behind(bool& progress) {
 
 Status Reclaimer::shed(bool& progress) {
   if (has_too_many_mappings()) EBBTIDE_TRY(shed_mapping(progress));
+  if (!progress && full_disk_.has_subpages_to_give_up()) EBBTIDE_TRY(saver_.shed(progress));
   if (!progress) EBBTIDE_TRY(shed_own_frame(progress));
   return !progress && shares_.are_over_budget() ? shares_.shed(progress) : Status{};
 }

@@ -15,7 +15,8 @@ class Reclaimer {
  public:
   Reclaimer(const ResidencyConfig& config, Pages& pages, Policy& policy, Frames& frames,
             ForkShares& shares, Subpages& subpages, SubpageRoom& room, SubpageSaver& saver,
-            Evictor& evictor, IoSignal& io, Backend& backend, Account& account)
+            Evictor& evictor, IoSignal& io, Backend& backend, const DiskTier& disk,
+            Account& account)
       : config_(config),
         pages_(pages),
         policy_(policy),
@@ -27,7 +28,8 @@ class Reclaimer {
         evictor_(evictor),
         io_(io),
         backend_(backend),
-        account_(account) {}
+        account_(account),
+        full_disk_(pages, frames, shares, evictor, disk, account) {}
 
   // For a busy page. Tries the cheapest first: a spare frame, a new one, then an evicted page's.
   Status obtain_frame(Frame& frame);
@@ -75,7 +77,7 @@ class Reclaimer {
   IoSignal& io_;
   Backend& backend_;
   Account& account_;
-  FullDisk full_disk_{pages_, frames_, shares_, evictor_, account_};
+  FullDisk full_disk_;
   std::size_t threads_needing_frames_ = 0;  // threads in obtain_frame()
 };
 

@@ -6,7 +6,8 @@ namespace ebbtide {
 
 void Splitter::split_if_due(Page& page) {
   assert(page.state() == State::kParked);
-  if (config_.max_split_pages == 0 || pages_.is_forking() || page.is_pinned()) return;
+  if (config_.max_split_pages == 0 || is_refused_ || pages_.is_forking() || page.is_pinned())
+    return;
   DiskTier& disk = storage_.disk();
   const bool scattered = is_scattered(page);
   if (!scattered) {
@@ -27,8 +28,7 @@ void Splitter::split_if_due(Page& page) {
     return;
   }
   const Split split = subpages_.table().claim(pages_.index(page));
-  if (!fill_entry(page, split, slot, scattered) ||
-      !backend_.open_for_subpages(pages_.address(page), subpages_.method()).ok()) {
+  if (!fill_entry(page, split, slot, scattered) || !open_page(page)) {
     subpages_.release_entry(split);
     if (page.is_dirty()) disk.release(slot);
     return;
@@ -41,6 +41,13 @@ void Splitter::split_if_due(Page& page) {
   pages_.record_backing_generation(page);
   room_.take_or_leave(pages_.take_frame(page));
   pages_.mark_split(page, split);
+}
+
+// Only a lack of mappings may pass.
+bool Splitter::open_page(const Page& page) {
+  const Status status = backend_.open_for_subpages(pages_.address(page), subpages_.method());
+  is_refused_ = is_refused_ || (!status.ok() && status.error != ENOMEM);
+  return status.ok();
 }
 
 bool Splitter::is_scattered(const Page& page) {
@@ -90,7 +97,8 @@ bool Splitter::fill_entry(Page& page, Split split, const Backing& slot, bool is_
     const Packing allowed = subpages_.store().has_room() ? packing : Packing{};
     {
       const Unlocked unlocked(pages_.lock());
-      if (!save_part(batch, allowed).ok()) return false;
+      if (!storage_.disk().file().allocate(slot.place).ok() || !save_part(batch, allowed).ok())
+        return false;
     }
     for (const SubpageBatch::Item& item : batch.items()) subpages_.rehome(item, batch.packed(item));
     batch.count_unmoved(true);

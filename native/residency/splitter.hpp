@@ -31,6 +31,7 @@ class Splitter {
   void split_if_due(Page& page);
 
  private:
+  bool open_page(const Page& page);
   bool is_scattered(const Page& page);
   bool may_store_page() const;
   PackingGoal goal_for(bool is_scattered) const;
@@ -48,6 +49,7 @@ class Splitter {
   SubpageRoom& room_;
   BatchPool& batches_;
   PackingChoice& packings_;
+  bool is_refused_ = false;
   std::size_t evictions_ = 0;
   std::size_t untried_evictions_ = 0;  // to let pass before the next trial of a whole page
   std::size_t failed_trials_ = 0;

@@ -15,8 +15,11 @@ std::int64_t SubpageRoom::spare_bytes() const {
 
 std::size_t SubpageRoom::free() const {
   const std::size_t mappable = max_by_mappings();
-  return std::min(std::max(spare_bytes(), std::int64_t{0}) / bytes_each(),
-                  mappable - std::min(mappable, subpages_.resident()));
+  // A frame that must go is not filled again while it is being emptied.
+  const std::size_t leaving = holds_too_many_frames() ? pages_.page_size() : 0;
+  return std::min(
+      std::max<std::int64_t>(spare_bytes() - static_cast<std::int64_t>(leaving), 0) / bytes_each(),
+      mappable - std::min(mappable, subpages_.resident()));
 }
 
 std::size_t SubpageRoom::capacity() const {
@@ -52,7 +55,8 @@ bool SubpageRoom::may_split_another() const {
 
 // Whole pages keep the floor and an eighth of the frames, for streams that run at the same time.
 std::size_t SubpageRoom::max_frames() const {
-  const std::size_t allowed = frames_.count() + std::max(frames_.allowance(), std::int64_t{0});
+  const std::size_t allowed =
+      std::max<std::int64_t>(static_cast<std::int64_t>(frames_.count()) + frames_.allowance(), 0);
   const std::size_t unpinned = allowed - std::min(allowed, pages_.pinned_count());
   return std::max(unpinned - std::min(unpinned, config_.floor + unpinned / 8),
                   6 * kFewest * bytes_each() / pages_.page_size() + 1);
@@ -82,9 +86,8 @@ void SubpageRoom::take_or_leave(Frame frame) {
 }
 
 bool SubpageRoom::should_yield() const {
-  const std::size_t held = frames_.subpage_frames();
-  return held != 0 && (has_surplus() || is_idler_than_pages(2) || disk_.is_nearly_full() ||
-                       held > max_frames() + 1);
+  return frames_.subpage_frames() != 0 && (has_surplus() || is_idler_than_pages(2) ||
+                                           disk_.is_nearly_full() || holds_too_many_frames());
 }
 
 bool SubpageRoom::has_surplus() const {

@@ -54,6 +54,7 @@ class SubpageRoom {
   bool has_surplus() const;
   std::size_t max_by_mappings() const;
   std::size_t max_frames() const;
+  bool holds_too_many_frames() const { return frames_.subpage_frames() > max_frames() + 1; }
   bool is_idler_than_pages(std::size_t factor) const;
 
   const ResidencyConfig& config_;

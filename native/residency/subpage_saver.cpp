@@ -204,7 +204,9 @@ Status SubpageSaver::flush(Page& page) {
   }
   EBBTIDE_TRY(subpages_.drop(page));
   page.backing.checksum = checksum;
-  page.backing.generation = pages_.occupancy_of(page).generation;
+  // The slot of a page that is free by now holds freed data.
+  const PageUse use = pages_.occupancy_of(page);
+  page.backing.generation = use.generation - (use.is_free() ? 1 : 0);
   room_.release_surplus();
   return {};
 }

@@ -22,8 +22,7 @@ Status SpillFile::open() {
 }
 
 Status SpillFile::write(Slot slot, std::size_t offset, const std::byte* from, std::size_t size) {
-  EBBTIDE_TRY(check_ownership());
-  EBBTIDE_TRY(allocate_through(slot));
+  EBBTIDE_TRY(allocate(slot));
   const std::int64_t at = position(slot) + static_cast<std::int64_t>(offset);
   const auto write_rest = [&](std::size_t done) {
     return file_.write_at(from + done, size - done, at + done);
@@ -48,9 +47,8 @@ Status SpillFile::transfer_parts(AsyncIo& io, bool writes, std::span<AsyncIo::Tr
   JobTotals& totals = account_.ledger().totals();
   if (parts.size() > 1 && direct_) {
     if (writes) {
-      EBBTIDE_TRY(check_ownership());
-      EBBTIDE_TRY(allocate_through(
-          std::ranges::max(parts, {}, &AsyncIo::Transfer::position).position / page));
+      EBBTIDE_TRY(
+          allocate(std::ranges::max(parts, {}, &AsyncIo::Transfer::position).position / page));
     }
     const sys::Nanoseconds start = sys::now();
     const int under_way = speed_.begin_transfer();

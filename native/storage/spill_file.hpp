@@ -17,6 +17,12 @@ class SpillFile {
   Status read(Slot slot, std::size_t offset, std::byte* to, std::size_t size);
   // Reads or writes all the parts, with as many under way at once as the kernel allows.
   Status transfer_parts(AsyncIo& io, bool writes, std::span<AsyncIo::Transfer> parts);
+  // Takes the slot's room on the disk now, so that writing to it later does not fail for want of
+  // it.
+  Status allocate(Slot slot) {
+    EBBTIDE_TRY(check_ownership());
+    return allocate_through(slot);
+  }
   std::int64_t position(std::int64_t slot) const {
     return slot * account_.ledger().settings().page_size;
   }

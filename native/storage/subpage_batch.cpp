@@ -8,6 +8,7 @@ namespace ebbtide {
 
 bool SubpageBatch::open(DiskTier& disk, std::size_t subpage_size, std::size_t capacity) {
   disk_ = &disk;
+  io_.set_capacity(capacity);
   size_ = subpage_size;
   slot_size_ = disk.file().position(1);
   return buffer_.grow(capacity * size_) && packed_.grow(capacity * size_) &&

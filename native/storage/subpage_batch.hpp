@@ -24,7 +24,7 @@ struct Packing {
 
 class SubpageBatch {
  public:
-  static constexpr std::size_t kMaxItems = AsyncIo::kMaxTransfers;
+  static constexpr std::size_t kMaxItems = 128;
   struct Item {
     std::uint32_t id;
     std::uint32_t checksum;

@@ -104,6 +104,7 @@ class Ledger:
 
     counted_bytes: int
     resident_bytes: int
+    shared_subpage_bytes: int
     stopped: bool
     stop_line: bytes
     preloaded: bool

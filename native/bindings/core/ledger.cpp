@@ -112,6 +112,12 @@ void bind_ledger(nb::module_& module) {
       .def("set_spill_capacity",
            [](Ledger& self, std::int64_t bytes) { self.totals().spill_capacity = bytes; })
       .def_prop_ro("counted_bytes", &Ledger::counted_bytes)
+      .def_prop_ro("shared_subpage_bytes",
+                   [](const Ledger& self) {
+                     std::int64_t bytes = 0;
+                     for (const Row& row : self.rows()) bytes += row.shared_subpage_bytes;
+                     return bytes;
+                   })
       .def_prop_ro("resident_bytes", &Ledger::resident_bytes)
       .def_prop_ro("stopped", [](const Ledger& self) { return self.totals().stopped.load(); })
       .def_prop_ro("stop_line",

@@ -48,9 +48,9 @@ bool UsageMeter::measure() {
   const auto usage = sys::read_memory_usage(file_);
   if (!usage) return false;
   const ResidencyStats stats = engine().residency.stats();
+  row.shared_subpage_bytes = static_cast<std::int64_t>(stats.shared_bytes);
   const std::int64_t frames_after = anonymous_frame_bytes(stats);
-  std::int64_t growth =
-      growth_of_shared_memory(usage->mapped_bytes - static_cast<std::int64_t>(stats.shared_bytes));
+  std::int64_t growth = growth_of_shared_memory(usage->mapped_bytes - row.shared_subpage_bytes);
   engine().ledger.totals().shared_memory_added += growth;
   // The kernel's figure includes the frames, so it is of no use if they changed much meanwhile.
   const auto [fewer, more] = std::minmax(frames_before, frames_after);

@@ -71,10 +71,12 @@ class JobMeter:
 
     def _tree_bytes(self) -> int:
         reported, is_filling = self._ledger.shared_memory_added, self._ledger.has_claims
-        self._shared.update(reported, self._metered_shared_bytes(), is_filling=is_filling)
+        subpages = self._ledger.shared_subpage_bytes  # these are not the program's shared memory
+        metered = self._metered_shared_bytes() - subpages
+        self._shared.update(reported, metered, is_filling=is_filling)
         memory = self.tree.measure()
         self._kernel_bytes = memory.kernel
-        return memory.anonymous + max(memory.shared, self._shared.bytes) + memory.kernel
+        return memory.anonymous + max(memory.shared, self._shared.bytes + subpages) + memory.kernel
 
     def _metered_shared_bytes(self) -> int:
         if self._cgroup is not None:
