@@ -14,6 +14,7 @@ import pytest
 from support import (
     EBBTIDE,
     MIB,
+    WITHOUT_TRAPS,
     Outcome,
     code,
     process_state,
@@ -182,7 +183,7 @@ def test_lazy_zeros_that_outgrow_the_disk_stop_the_job_past_a_closed_stderr(limi
 
 def test_descriptors_replaced_unseen_stop_the_job_and_spare_the_file(tmp_path):
     file = tmp_path / "users-file"
-    outcome = run_paged(program("descriptors"), "replacing_them_unseen", file)
+    outcome = run_paged(program("descriptors"), "replacing_them_unseen", file, env=WITHOUT_TRAPS)
     assert outcome.status == STOPPED, outcome.stderr
     assert "ebbtide: stopped: " in outcome.stderr
     assert file.read_bytes() == bytes(range(1, 101))

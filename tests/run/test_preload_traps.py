@@ -3,6 +3,7 @@
 import pytest
 
 from ebbtide._system.capabilities import can_trap_system_calls
+from support import WITHOUT_TRAPS
 from support.c_programs import cases_of, program, run_paged, run_plainly
 
 pytestmark = pytest.mark.skipif(not can_trap_system_calls(), reason="no Syscall User Dispatch")
@@ -15,7 +16,7 @@ def test_case_passes_as_on_stock(name, case):
 
 
 def test_the_cases_fail_without_the_trap():
-    outcome = run_paged(program("inline_calls"), "sockets", env={"_EBBTIDE_PAGE_ALL": "off"})
+    outcome = run_paged(program("inline_calls"), "sockets", env=WITHOUT_TRAPS)
     assert outcome.status == 1
     assert "failed: COLD(socketpair" in outcome.stderr
 
@@ -23,4 +24,4 @@ def test_the_cases_fail_without_the_trap():
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "case"), cases_of("small_calls", "transfers", "threads"))
 def test_the_hooks_alone_cover_libcs_wrappers(name, case):
-    run_paged(program(name), case, env={"_EBBTIDE_PAGE_ALL": "off"}).succeeded()
+    run_paged(program(name), case, env=WITHOUT_TRAPS).succeeded()

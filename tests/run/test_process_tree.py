@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from support import MIB, code, run_ebbtide
+from support import MIB, WITHOUT_TRAPS, code, run_ebbtide
 from support.parity import run_within
 
 # Each row of a table holds one number, so that a page in the wrong place shows.
@@ -196,4 +196,4 @@ def test_losing_the_memory_gauge_does_not_end_the_program():
         time.sleep(0.5)
         print("finished")
     """
-    assert run_ebbtide(*code(program)).succeeded().stdout == "0\nfinished\n"
+    assert run_ebbtide(*code(program), env=WITHOUT_TRAPS).succeeded().stdout == "0\nfinished\n"

@@ -28,6 +28,9 @@ TIMEOUT_SECONDS = 120
 
 Word = str | Path
 
+# The environment of a job that behaves as on a machine where system calls cannot be trapped.
+WITHOUT_TRAPS = {"_EBBTIDE_PAGE_ALL": "off"}
+
 # Holds 512 MiB, and prints a digest of it.
 PAGING_JOB = """
 import hashlib
