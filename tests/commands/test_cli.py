@@ -13,6 +13,7 @@ from support import (
     EBBTIDE,
     MIB,
     PAGING_JOB,
+    WITHOUT_TRAPS,
     code,
     read_stats,
     require,
@@ -264,7 +265,7 @@ def test_a_static_program_runs_with_a_warning(tmp_path):
 
 def test_unpageable_memory_gets_one_warning_and_the_job_goes_on():
     program = code("objects = [str(number) for number in range(3_000_000)]; input(); print('done')")
-    with started([*EBBTIDE, "run", "--budget=128M", *program]) as launcher:
+    with started([*EBBTIDE, "run", "--budget=128M", *program], env=WITHOUT_TRAPS) as launcher:
         warning = launcher.stderr.readline()
         stdout, stderr = launcher.communicate("\n")
     assert "MiB cannot be paged" in warning

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from ebbtide._system.capabilities import can_trap_system_calls
-from support import MIB, code, run_ebbtide
+from support import MIB, WITHOUT_TRAPS, code, run_ebbtide
 from support.c_programs import cases_of, library, program, run_paged, run_plainly
 from support.parity import assert_like_stock
 
@@ -107,6 +107,6 @@ def test_the_memory_of_the_allocator_that_serves_libc_is_not_paged():
     assert fate_of_mapping_by(path, LD_PRELOAD=str(path)) == "kept"
 
 
-@pytest.mark.parametrize("env", [{"_EBBTIDE_PAGE_ALL": "off"}, {"EBBTIDE_ALLOW_DMA": "1"}])
+@pytest.mark.parametrize("env", [WITHOUT_TRAPS, {"EBBTIDE_ALLOW_DMA": "1"}])
 def test_no_mapping_is_paged_where_the_kernel_could_use_it_unseen(env):
     assert fate_of_mapping_by(library("mapping_library"), **env) == "kept"

@@ -5,11 +5,8 @@ import re
 
 import pytest
 
-from support import MIB, code, require, run_ebbtide
+from support import MIB, WITHOUT_TRAPS, code, require, run_ebbtide
 from support.parity import CASES, assert_like_stock, run_within, warnings_in
-
-# As on a kernel that cannot trap system calls, where anonymous mappings are not paged.
-UNTRAPPED = {"_EBBTIDE_PAGE_ALL": "off"}
 
 
 def test_pyarrow_is_paged():
@@ -28,7 +25,7 @@ def test_a_users_own_arrow_pool_is_respected_and_named():
         print(pa.default_memory_pool().backend_name)
         time.sleep(1)
     """)
-    env = {"ARROW_DEFAULT_MEMORY_POOL": "mimalloc", **UNTRAPPED}
+    env = {"ARROW_DEFAULT_MEMORY_POOL": "mimalloc", **WITHOUT_TRAPS}
     outcome = run_ebbtide(*program, budget="128M", env=env).succeeded()
     assert outcome.stdout == "mimalloc\n"
     (warning,) = warnings_in(outcome)
@@ -66,7 +63,7 @@ def test_paging_beside_a_preloaded_allocator(allocator):
 
 
 def test_polars_gets_one_warning_and_goes_on():
-    outcome = run_ebbtide(CASES / "foreign_polars.py", env=UNTRAPPED).succeeded()
+    outcome = run_ebbtide(CASES / "foreign_polars.py", env=WITHOUT_TRAPS).succeeded()
     assert outcome.stdout == "digest 794279e48840575a\n"
     (warning,) = warnings_in(outcome)
     assert re.search(r"[\d,]+ MiB cannot be paged.*Likely source: polars", warning)
@@ -75,7 +72,7 @@ def test_polars_gets_one_warning_and_goes_on():
 
 
 def test_a_kill_by_the_kernel_names_polars_and_breaks_the_budget():
-    outcome = run_ebbtide(CASES / "foreign_polars.py", cap_mib=256, env=UNTRAPPED)
+    outcome = run_ebbtide(CASES / "foreign_polars.py", cap_mib=256, env=WITHOUT_TRAPS)
     assert outcome.status == outcome.stats["exit_status"] == 137
     assert re.search("out of memory.*Likely source: polars", outcome.stderr)
     assert "NOT held" in outcome.stderr
@@ -89,7 +86,7 @@ def test_a_killed_worker_breaks_the_budget_though_its_parent_succeeds():
             objects = [b'x' * size for size in [400] * 1_500_000]
         print(os.wait()[1])
     """)
-    outcome = run_ebbtide(*program, budget="128M", cap_mib=128, env=UNTRAPPED).succeeded()
+    outcome = run_ebbtide(*program, budget="128M", cap_mib=128, env=WITHOUT_TRAPS).succeeded()
     assert outcome.stdout == "9\n"
     assert re.search("out of memory.*Likely source: Python objects", outcome.stderr)
     assert not outcome.stats["budget_held"]

@@ -5,7 +5,7 @@ import pytest
 from ebbtide._launcher.code_room import CodeRoom
 from ebbtide._launcher.memory_files import SharedMemoryTally
 from ebbtide._system.limits import CacheMisses
-from support import MIB, code, run_ebbtide, writable_memory_cgroup
+from support import MIB, WITHOUT_TRAPS, code, run_ebbtide, writable_memory_cgroup
 from support.parity import run_within
 
 
@@ -107,7 +107,7 @@ def growing(how):
 @pytest.mark.parametrize("how", GROWTH)
 def test_memory_that_cannot_be_paged_waits_for_room(how):
     # Private mappings are such memory only where system calls cannot be trapped.
-    env = {"_EBBTIDE_PAGE_ALL": "off"} if "MAP_PRIVATE" in GROWTH[how] else {}
+    env = WITHOUT_TRAPS if "MAP_PRIVATE" in GROWTH[how] else {}
     run_within(256, *growing(how), env=env)
 
 

@@ -226,7 +226,8 @@ bool Trap::serve_mappings_and_descriptors() {
         }
       }
       return false;
-    case kCloseRange: break;
+    case kCloseRange:
+    case SYS_mlockall: break;
     default:
       if (const sys::KeepErrno keep; !is_allowed(number(), given)) {
         call_.finish(-errno);

@@ -33,7 +33,8 @@ const char* Staging::add_path(const char* path) {
   for (std::size_t done = 0; bytes != nullptr;) {
     const std::size_t size = kStep - address_of(path + done) % kStep;
     if (!guarded_copy(bytes + done, path + done, size)) break;
-    if (std::memchr(bytes + done, 0, size) != nullptr || (done += size) >= PATH_MAX) return bytes;
+    if (std::memchr(bytes + done, 0, size) != nullptr || done + size >= PATH_MAX) return bytes;
+    done += size;
   }
   pin(path, PATH_MAX);
   return path;
