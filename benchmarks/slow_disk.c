@@ -1,6 +1,8 @@
 // Preloaded behind ebbtide, this makes its spill file as slow as one disk of 250 MB/s.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
+#include <linux/aio_abi.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <sys/syscall.h>
@@ -31,6 +33,8 @@ long syscall(long number, ...) {
   for (int index = 0; index < 6; ++index) words[index] = va_arg(list, long);
   va_end(list);
   if (next == 0) find_next();
+  // The engine then makes each transfer by itself.
+  if (number == SYS_io_submit && (*(struct iocb**)words[2])->aio_lio_opcode != IOCB_CMD_POLL) return errno = EAGAIN, -1;
   if ((number == SYS_pread64 || number == SYS_pwrite64) && words[2] >= 4096) take_turn(words[2]);
   return next(number, words[0], words[1], words[2], words[3], words[4], words[5]);
 }

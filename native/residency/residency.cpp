@@ -12,7 +12,8 @@ ResidencyStats Residency::stats() {
           .spare_bytes = frames.spare() * pages.page_size(),
           .pinned_bytes = pages.pinned_count() * pages.page_size(),
           .cached_bytes = storage.cached_bytes(),
-          .touches = policy.touches()};
+          .touches = policy.touches(),
+          .is_paging = policy.is_under_pressure() && !storage.disk().is_nearly_full()};
 }
 
 Status Residency::rebalance(bool waits) {

@@ -43,6 +43,7 @@ struct ResidencyStats {
   std::size_t pinned_bytes;
   std::size_t cached_bytes;
   std::uint64_t touches;
+  bool is_paging;  // it has lately needed to evict, and the disk has room
 };
 
 class Residency : private ResidencyParts {

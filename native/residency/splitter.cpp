@@ -61,10 +61,11 @@ bool Splitter::may_store_page() const {
 }
 
 PackingGoal Splitter::goal_for(bool is_scattered) const {
-  const DiskTier& disk = storage_.disk();
+  DiskTier& disk = storage_.disk();
   // A whole page goes to the disk and back, but the processors are free meanwhile. So only one of
   // its two transfers is set against the codec.
-  const double whole = static_cast<double>(subpages_.size()) * disk.speed().nanoseconds_per_byte();
+  const double whole = static_cast<double>(subpages_.size()) * disk.speed().nanoseconds_per_byte() /
+                       disk.contention().factor();
   const StoreUse use = room_.store_use();
   return {.disk_time = is_scattered ? disk.speed().time_for(subpages_.size()) : whole,
           .largest_entry = is_scattered ? subpages_.store().largest_entry() : subpages_.size() / 2,
@@ -125,7 +126,9 @@ Packing Splitter::choose_packing(SubpageBatch& batch, const std::byte* view, Pac
 
 // If much of the part must be written, all of it is, in one transfer.
 Status Splitter::save_part(SubpageBatch& batch, Packing packing) {
-  for (SubpageBatch::Item& item : batch.items()) batch.choose_home(item, packing);
+  storage_.disk().contention().time([&] {
+    for (SubpageBatch::Item& item : batch.items()) batch.choose_home(item, packing);
+  });
   const auto in_slot = std::ranges::count(batch.items(), Home::kSlot, &SubpageBatch::Item::home);
   return batch.write(4 * static_cast<std::size_t>(in_slot) > batch.items().size());
 }

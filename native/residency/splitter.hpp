@@ -38,7 +38,7 @@ class Splitter {
   bool fill_entry(Page& page, Split split, const Backing& slot, bool is_scattered);
   Packing choose_packing(SubpageBatch& batch, const std::byte* view, PackingGoal goal,
                          bool is_scattered);
-  static Status save_part(SubpageBatch& batch, Packing packing);
+  Status save_part(SubpageBatch& batch, Packing packing);
 
   const ResidencyConfig& config_;
   Pages& pages_;

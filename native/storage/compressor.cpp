@@ -12,13 +12,6 @@ constexpr std::size_t kWriteSize = 512 * kKiB;
 constexpr std::size_t kSampleParts = 4, kSamplePart = 4 * kKiB;
 constexpr std::size_t kSampleSize = kSampleParts * kSamplePart;
 
-// The time to compress some data, write it, read it back and expand it.
-double round_trip_time(std::size_t stored_bytes, double disk_nanoseconds_per_byte,
-                       sys::Nanoseconds compression_time) {
-  return 2 * static_cast<double>(stored_bytes) * disk_nanoseconds_per_byte +
-         kWithDecompression * static_cast<double>(compression_time);
-}
-
 }  // namespace
 
 void Compressor::load_codecs(std::size_t page_size, Compression mode) {
@@ -42,6 +35,7 @@ void Compressor::load_codecs(std::size_t page_size, Compression mode) {
 Status Compressor::save(const std::byte* page, Backing& backing) {
   if (mode_ == Compression::kNever) return {};
   const std::size_t page_number = pages_seen_++;
+  contention_.fade();
   bool has_candidate = false;
   for (std::size_t method = 0; method < kEncodings.size(); ++method) {
     has_candidate = has_candidate || is_worth_a_trial(method, page_number);
@@ -69,15 +63,21 @@ Compressor::Workspace& Compressor::lock_one(Workspaces& workspaces, std::size_t 
   return workspace;
 }
 
+// The time to compress some data, write it, read it back and expand it. Busy processors make the
+// disk seem slow, so the codec's time includes waiting for them too.
+double Compressor::round_trip_time(std::size_t stored_bytes,
+                                   sys::Nanoseconds compression_time) const {
+  return 2 * static_cast<double>(stored_bytes) * file_.speed().nanoseconds_per_byte() +
+         kWithDecompression * contention_.factor() * static_cast<double>(compression_time);
+}
+
 // A method is skipped if it is usually slower than the disk even at a ratio of four. Now and then
 // each is tried anyway, to keep its time current.
 bool Compressor::is_worth_a_trial(std::size_t method, std::size_t page_number) const {
   if (!can_encode(codecs_, kEncodings[method])) return false;
   if (mode_ == Compression::kAlways) return page_number % kEncodings.size() == method;
-  const double disk = file_.speed().nanoseconds_per_byte();
-  return page_number % 16 == 0 ||
-         round_trip_time(kSampleSize / 4, disk, sample_times_[method].value()) <
-             round_trip_time(kSampleSize, disk, 0);
+  return page_number % 16 == 0 || round_trip_time(kSampleSize / 4, sample_times_[method].value()) <
+                                      round_trip_time(kSampleSize, 0);
 }
 
 // Times each method on a sample of the page, and picks the one with the quickest round trip.
@@ -88,9 +88,8 @@ std::optional<Encoding> Compressor::choose(const std::byte* page, std::size_t pa
     const std::size_t middle = (2 * part + 1) * page_size_ / (2 * kSampleParts);
     std::memcpy(sample + part * kSamplePart, page + round_down(middle, kSamplePart), kSamplePart);
   }
-  const double disk = file_.speed().nanoseconds_per_byte();
   // A small gain is not worth the processor time, which the program may need.
-  double best_time = 0.8 * round_trip_time(kSampleSize, disk, 0);
+  double best_time = 0.8 * round_trip_time(kSampleSize, 0);
   std::optional<Encoding> best;
   for (std::size_t method = 0; method < kEncodings.size(); ++method) {
     if (!is_worth_a_trial(method, page_number)) continue;
@@ -99,7 +98,7 @@ std::optional<Encoding> Compressor::choose(const std::byte* page, std::size_t pa
         encode(kEncodings[method], {sample, kSampleSize}, sample + kSampleSize, workspace);
     const sys::Nanoseconds spent = sys::thread_time() - start;
     sample_times_[method].add(spent);
-    const double time = round_trip_time(size, disk, spent);
+    const double time = round_trip_time(size, spent);
     if (time >= best_time && mode_ != Compression::kAlways) continue;
     best_time = time;
     best = kEncodings[method];
@@ -130,8 +129,10 @@ Status Compressor::write(Encoding encoding, const std::byte* page, Backing& back
       pending -= whole;
       std::memcpy(output, output + whole, pending);
     }
-    sizes[chunk] =
-        encode(encoding, {page + chunk * chunk_size_, chunk_size_}, output + pending, workspace);
+    contention_.time([&] {
+      sizes[chunk] =
+          encode(encoding, {page + chunk * chunk_size_, chunk_size_}, output + pending, workspace);
+    });
     pending += sizes[chunk];
   }
   const std::size_t table = chunk_count() * sizeof sizes[0];

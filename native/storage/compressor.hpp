@@ -10,6 +10,7 @@
 
 #include <optional>
 
+#include "platform/contention.hpp"
 #include "platform/median.hpp"
 #include "storage/encoding.hpp"
 #include "storage/spill_file.hpp"
@@ -18,7 +19,7 @@ namespace ebbtide {
 
 class Compressor {
  public:
-  explicit Compressor(SpillFile& file) : file_(file) {}
+  Compressor(SpillFile& file, Contention& contention) : file_(file), contention_(contention) {}
   // Until this has returned, no page is compressed.
   void load_codecs(std::size_t page_size, Compression mode);
   // Null until then.
@@ -42,6 +43,7 @@ class Compressor {
   using Workspaces = std::array<Workspace, 3>;
 
   static Workspace& lock_one(Workspaces& workspaces, std::size_t hint);
+  double round_trip_time(std::size_t stored_bytes, sys::Nanoseconds compression_time) const;
   bool is_worth_a_trial(std::size_t method, std::size_t page_number) const;
   std::optional<Encoding> choose(const std::byte* page, std::size_t page_number,
                                  Workspace& workspace);
@@ -52,6 +54,7 @@ class Compressor {
   std::size_t chunk_count() const { return page_size_ / chunk_size_; }
 
   SpillFile& file_;
+  Contention& contention_;
   Codecs codecs_;
   std::atomic<Compression> mode_{Compression::kNever};  // stored last, when all else is ready
   std::size_t page_size_ = 0;

@@ -31,6 +31,7 @@ class DiskTier final : public Tier {
   }
   SpillFile& file() { return file_; }
   const DiskSpeed& speed() const { return file_.speed(); }
+  Contention& contention() { return contention_; }
   const Codecs* codecs() const { return compressor_.codecs(); }
   Compression compression() const { return account_.ledger().settings().compression; }
   // The job's figures count contents at their full size, and apart from that what was not moved.
@@ -46,7 +47,8 @@ class DiskTier final : public Tier {
   Backend& backend_;
   Account& account_;
   SpillFile file_;
-  Compressor compressor_{file_};
+  Contention contention_;
+  Compressor compressor_{file_, contention_};
   // For frames that the disk cannot reach. This lock is the innermost, and is held across I/O.
   Mutex bounce_lock_;
   MappedArray<std::byte> bounce_;

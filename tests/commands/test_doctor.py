@@ -26,6 +26,7 @@ TOPICS = [
     "spill space",
     "spill speed",
     "compression",
+    "subpages",
     "round trip",
 ]
 

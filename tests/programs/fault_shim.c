@@ -6,6 +6,7 @@
 // "slow" has transfers take turns, at N nanoseconds a byte.
 #include <dlfcn.h>
 #include <errno.h>
+#include <linux/aio_abi.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -51,6 +52,8 @@ long syscall(long number, long a, long b, long c, long d, long e, long f) {
   if (number == SYS_clock_gettime && strcmp(kind, "clock") == 0) {
     return read_scaled_clock(a, (struct timespec*)b);
   }
+  // Without asynchronous I/O, every transfer is a call that can go wrong here.
+  if (number == SYS_io_submit && ((struct iocb**)c)[0]->aio_lio_opcode != IOCB_CMD_POLL) return errno = EAGAIN, -1;
   const bool maps = number == SYS_mmap || number == SYS_mremap || number == SYS_mprotect;
   const bool reads = number == SYS_pread64 && c >= 4096;  // smaller reads are of /proc
   const bool writes = number == SYS_pwrite64;

@@ -13,7 +13,7 @@ from ebbtide._base.procfs import PROC, read_counter, read_text
 from ebbtide._base.sizes import format_size
 from ebbtide._doctor.finding import Finding
 from ebbtide._launcher.preload import find_preload_library
-from ebbtide._system.capabilities import best_subpage_method
+from ebbtide._system.capabilities import best_subpage_method, pages_all_memory
 from ebbtide._system.limits import MemoryLimits
 from ebbtide._system.numa_nodes import Node
 
@@ -118,7 +118,8 @@ def check_allocators(
             elif _MALLOC_TOOLS.search(name):
                 detail = f"{name} in {source} expects to see every allocation, and will not"
                 findings.append(Finding.warning("allocators", detail, f"take it out of {source}"))
-    if (pool := environment.get("ARROW_DEFAULT_MEMORY_POOL", "system")) != "system":
+    pool = environment.get("ARROW_DEFAULT_MEMORY_POOL", "system")
+    if pool != "system" and not pages_all_memory(environment):
         detail = f"Arrow is set to its own pool ({pool}), which cannot be paged"
         findings.append(Finding.warning("allocators", detail, "unset ARROW_DEFAULT_MEMORY_POOL"))
     return findings or [Finding.ok("allocators", "none competes")]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ebbtide._base.procfs import PROC, read_counter, read_text
 from ebbtide._base.sizes import KIB
+from ebbtide._system.capabilities import pages_all_memory
 
 _SCANS_PER_BUDGET = 32
 
@@ -17,6 +18,7 @@ class UnpageableSources:
     ) -> None:
         self._pids = pids
         self._arrow_has_own_pool = environment.get("ARROW_DEFAULT_MEMORY_POOL") != "system"
+        self._pages_all = pages_all_memory(environment)
         self._budget = budget
         self._scanned_at_bytes = 0
         self._libraries: set[str] = set()
@@ -35,6 +37,10 @@ class UnpageableSources:
         self._scan()
         if 2 * self._shared_bytes > self._scanned_at_bytes > 0:
             return "shared memory, as in /dev/shm; share a file on disk instead"
+        if self._pages_all:
+            if self._max_processes > 4:
+                return f"the stacks and static data of {self._max_processes} processes; start fewer"
+            return "stacks, static data, and locked or drivers' memory; use fewer threads"
         if self._mapped("polars"):
             return "polars, which maps its own memory; try its streaming engine"
         if self._mapped("libarrow") and self._arrow_has_own_pool:

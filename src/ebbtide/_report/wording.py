@@ -27,7 +27,7 @@ def facts(run: Run) -> list[tuple[str, str, str]]:
     return [
         ("peak memory", format_size(run.peak_job_bytes), f"{verdict} the budget of {budget}"),
         ("peak live", format_size(run.peak_live_bytes), "in pageable blocks, in RAM or not"),
-        ("unpageable", format_size(run.peak_unpageable_bytes), "objects and small blocks"),
+        ("unpageable", format_size(run.peak_unpageable_bytes), "memory that cannot be moved"),
         ("spilled", format_size(run.spill_written_bytes), f"and {read} read back"),
         ("stalled", duration(run.stall_seconds), f"in a run of {duration(run.elapsed_seconds)}"),
     ]

@@ -5,6 +5,7 @@ import mmap
 import os
 import signal
 import time
+from collections.abc import Mapping
 
 from ebbtide import _core
 from ebbtide._base.sizes import KIB, MIB
@@ -34,6 +35,11 @@ def can_trap_system_calls() -> bool:
         return False
     off = [ctypes.c_ulong(0)] * 4
     return bool(ctypes.CDLL(None).prctl(_SET_SYSCALL_USER_DISPATCH, *off) == 0)
+
+
+def pages_all_memory(environment: Mapping[str, str]) -> bool:
+    """Whether a job with this environment has its objects and its allocators' mappings paged."""
+    return environment.get("_EBBTIDE_PAGE_ALL") != "off" and can_trap_system_calls()
 
 
 def _measure_fill_rate() -> int:
