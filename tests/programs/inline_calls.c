@@ -220,6 +220,27 @@ CASE(pointers_inside_an_ioctl_and_calls_without_a_shape) {
   CHECK(COLD(umount2, text("missing"), 0) == RAW(umount2, "missing", 0));
 }
 
+CASE(a_call_brings_in_only_what_it_names) {
+  const size_t kSize = 8 * MIB;
+  char* data = mmap(NULL, kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  char* far = data + kSize / 2;
+  CHECK(data != MAP_FAILED);
+  page_out(fill(data, kSize), kSize);
+  enum { kNameMapping = 0x53564d41 };
+  const long named = RAW(prctl, kNameMapping, 0, data, kSize - base_page(), "name");
+  CHECK(named == 0 || named == -EINVAL);
+  struct {
+    long fields[4];
+    char* stale;
+  } frame = {.stale = far};
+  const int file = pattern_file("data", 100);
+  const unsigned long request = _IOWR('e', 0xbb, frame.fields);
+  CHECK(RAW(ioctl, file, request, &frame) == -ENOTTY && RAW(ioctl, file, request, data) == -ENOTTY);
+  CHECK(RAW(prctl, PR_SET_NAME, "renamed", far, far, far) == 0);
+  CHECK(!is_paged() || resident_bytes(far, MIB) == 0);
+  CHECK(has_pattern(data, kSize, 0) && has_pattern(page_out(data, kSize), kSize, 0));
+}
+
 CASE(a_bad_address_is_still_refused) {
   char* guarded = block(64 * KIB);
   CHECK(mprotect(guarded, 64 * KIB, PROT_NONE) == 0);
@@ -274,6 +295,27 @@ CASE(every_thread_and_child_is_covered) {
   char* command = text("exit $CODE");
   cool();
   CHECK(WEXITSTATUS(system(command)) == 9);
+}
+
+static void* fork_and_wait(void* data) {
+  const pid_t child = fork();
+  if (child == 0) _exit(!has_pattern(data, MIB, 0));
+  CHECK(status_of(child) == 0);
+  return NULL;
+}
+
+CASE(a_thread_on_the_programs_own_stack_forks) {
+  void* const stacks[] = {
+      block(MIB), mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)};
+  void* data = out_pattern(MIB);
+  for (size_t index = 0; index < COUNT(stacks); ++index) {
+    pthread_attr_t attributes;
+    pthread_t thread;
+    CHECK(pthread_attr_init(&attributes) == 0);
+    CHECK(pthread_attr_setstack(&attributes, stacks[index], MIB) == 0);
+    CHECK(pthread_create(&thread, &attributes, fork_and_wait, data) == 0);
+    join(thread);
+  }
 }
 
 static atomic_int sleeper;
@@ -399,6 +441,19 @@ CASE(masks_actions_and_stacks_set_inline) {
   CHECK(signals_seen == 1 && blocks(SIGUSR1));
   execl("/proc/self/exe", "again", "was_started_with_faults_blocked", NULL);
   CHECK(false);
+}
+
+CASE(a_reserved_signal_comes_when_it_is_unblocked_inline) {
+  const int reserved[] = {SIGSEGV, SIGBUS, SIGSYS};
+  for (size_t index = 0; index < COUNT(reserved); ++index) {
+    const uint64_t mask = 1UL << (reserved[index] - 1);
+    uint64_t* old = NEW(uint64_t);
+    CHECK(signal(reserved[index], count_signal) == SIG_DFL);
+    CHECK(RAW(rt_sigprocmask, SIG_BLOCK, &mask, 0, 8) == 0 && raise(reserved[index]) == 0);
+    CHECK(signals_seen == (int)index);
+    CHECK(COLD(rt_sigprocmask, SIG_UNBLOCK, &mask, old, 8) == 0);
+    CHECK(signals_seen == (int)index + 1 && *old == mask);
+  }
 }
 
 static void touch_and_count(int signal) { signals_seen += has_pattern(out_pattern(MIB), MIB, 0); }

@@ -1,5 +1,6 @@
 #include "preload/hooks/call_arguments.hpp"
 
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 
@@ -18,11 +19,20 @@ bool is_managed_word(long word) { return is_managed(bytes_at(word)); }
 // The start of a structure of unknown layout. What cannot be read is zeros.
 using Fields = std::array<long, 32>;
 
-Fields fields_at(Address start) {
+// What follows a structure on the stack is full of stale pointers. Some requests state the size of
+// an int or a pointer by mistake.
+std::size_t size_to_search(char letter, const Words& words) {
+  const auto request = static_cast<unsigned>(words[1]);
+  const bool is_stated =
+      letter == 'r' && _IOC_DIR(request) != _IOC_NONE && _IOC_SIZE(request) > sizeof(void*);
+  return is_stated ? std::min<std::size_t>(_IOC_SIZE(request), sizeof(Fields)) : sizeof(Fields);
+}
+
+Fields fields_at(Address start, std::size_t size) {
   // Most small values are numbers, and to try one as an address costs a fault.
   constexpr Address kLowestMapping = 64 * kKiB;
   Fields fields{};
-  if (start >= kLowestMapping) std::ignore = guarded_copy(&fields, bytes_at(start), sizeof fields);
+  if (start >= kLowestMapping) std::ignore = guarded_copy(&fields, bytes_at(start), size);
   return fields;
 }
 
@@ -74,7 +84,10 @@ bool argument_needs_preparing(char letter, std::size_t index, const Words& words
     case 'i': return has_managed_buffers(word, static_cast<unsigned>(words[index + 1]));
     case 'h': return has_managed_parts(word);
     case 'H': return has_managed_messages(word, words[index + 1]);
-    case 'x': return is_managed_word(word) || std::ranges::any_of(fields_at(word), is_managed_word);
+    case 'r':
+    case 'x':
+      return is_managed_word(word) ||
+             std::ranges::any_of(fields_at(word, size_to_search(letter, words)), is_managed_word);
     default: return is_managed_word(word);
   }
 }
@@ -136,11 +149,13 @@ long CallArguments::prepare(char letter, std::size_t index, const Words& given) 
       return word;
     default: break;
   }
-  if (letter != '?' && letter != 'x') {
+  if (letter != '?' && letter != 'x' && letter != 'r') {
     return sys::word(staging_.add(bytes_at(word), size_of(letter, index, given)));
   }
-  staging_.pin(bytes_at(word), guess_size(given, index));
-  if (letter == 'x') pin_pointed_to(word);
+  // A request is no size, though it looks like one. An array may follow the structure.
+  constexpr std::size_t kForRequest = 64 * kKiB;
+  staging_.pin(bytes_at(word), letter == 'r' ? kForRequest : guess_size(given, index));
+  if (letter != '?') pin_pointed_to(word, size_to_search(letter, given));
   return word;
 }
 
@@ -151,8 +166,8 @@ Address CallArguments::wait_with(Address mask) {
 }
 
 // Any field may only look like a pointer, so none is allowed to pin much.
-void CallArguments::pin_pointed_to(Address start) {
-  const Fields fields = fields_at(start);
+void CallArguments::pin_pointed_to(Address start, std::size_t size) {
+  const Fields fields = fields_at(start, size);
   for (std::size_t index = 0; index < fields.size(); ++index) {
     if (indirect_count_ == indirect_pins_.size() * Pins::kCapacity) return;
     if (!is_managed_word(fields[index]) || !guarded_load<char>(fields[index])) continue;

@@ -33,7 +33,7 @@ class CallArguments {
 
   long prepare(char letter, std::size_t index, const Words& given);
   Address wait_with(Address mask);
-  void pin_pointed_to(Address start);
+  void pin_pointed_to(Address start, std::size_t size);
 
   Words words_;
   Staging staging_;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
@@ -76,7 +77,7 @@ constexpr KnownCall kWithPointers[] = {
     {SYS_sched_getattr, ".2"}, {SYS_set_tid_address, "w"}, {SYS_set_robust_list, "W"},
     {SYS_get_robust_list, ".pp"}, {SYS_rseq, "W"}, {SYS_arch_prctl, ".p"}, {SYS_prctl, ".xx??"},
     {SYS_seccomp, "..x"}, {SYS_bpf, ".x"}, {SYS_keyctl, ".xxxx"}, {SYS_ptrace, "...x"},
-    {SYS_ioctl, "..x"},
+    {SYS_ioctl, "..r"},
     // Messages and semaphores.
     {SYS_mq_open, "s..p"}, {SYS_mq_unlink, "s"}, {SYS_mq_timedsend, ".2..p"},
     {SYS_mq_timedreceive, ".2.pp"}, {SYS_mq_notify, ".x"}, {SYS_mq_getsetattr, ".pp"},
@@ -137,6 +138,12 @@ bool is_common_request(unsigned request) { return request >= TCGETS && request <
 std::string_view shape_of_call(long number, const Words& words) {
   if (number == SYS_setsockopt && attaches_filter(words)) return "...x";
   if (number == SYS_ioctl && is_common_request(words[1])) return "..p";
+  if (number == SYS_prctl) {
+    // These are frequent, and their other arguments are stale registers.
+    const auto option = static_cast<int>(words[0]);
+    if (option == PR_SET_NAME || option == PR_GET_NAME) return ".p";
+    if (option == kNameMapping) return "....s";
+  }
   return static_cast<std::size_t>(number) < kShapes.size() ? kShapes[number] : kUnknown;
 }
 

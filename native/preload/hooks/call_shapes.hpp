@@ -14,6 +14,7 @@
 //   w  W     an int whose address the kernel keeps, or such a structure, followed by its size
 //   ?        unknown: a buffer if it points to managed memory
 //   x        the same, and the memory may hold pointers in turn
+//   r        the same for an ioctl(), whose request may give the size
 //   t  i     the buffer or the iovecs of a transfer (memory/transfer.hpp)
 //   h  H     the message or the messages of a transfer
 #pragma once
@@ -23,6 +24,8 @@
 #include "preload/support/hook.hpp"
 
 namespace ebbtide::preload {
+
+inline constexpr int kNameMapping = 0x53564d41;  // PR_SET_VMA, which older headers lack
 
 // Every argument of a call that is not known is '?'. Signal-safe.
 std::string_view shape_of_call(long number, const Words& words);

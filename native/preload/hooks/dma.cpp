@@ -6,16 +6,18 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdarg>
 #include <cstdlib>
 #include <cstring>
+#include <string_view>
 #include <tuple>
 
 #include "preload/engine/arena.hpp"
 #include "preload/hooks/exports.hpp"
-#include "preload/memory/anonymous_choice.hpp"
 #include "preload/memory/pins.hpp"
+#include "preload/process/fallback.hpp"
 #include "preload/support/guarded_copy.hpp"
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
@@ -29,12 +31,33 @@ bool wire_request(const aiocb* request) {
                                 wire(request->aio_buf, request->aio_nbytes, "aio"));
 }
 
+// The child of a vfork must leave its parent's allocator alone.
+void fall_back_once(std::atomic<bool>& has_happened, const char* cause) {
+  if (!(has_job() && is_vfork_child()) && !has_happened.exchange(true)) fall_back(cause);
+}
+
+constexpr std::string_view kDevices = "/dev/";
+using DevicePath = std::array<char, 64>;
+
+// Gives the start of a path under /dev, and nothing for any other path or a bad address.
+std::optional<DevicePath> device_path_at(Address start) {
+  DevicePath path{};
+  for (std::size_t index = 0; index + 1 < path.size(); ++index) {
+    const std::optional<char> letter = guarded_load<char>(start + index);
+    if (!letter || (index < kDevices.size() && *letter != kDevices[index])) return std::nullopt;
+    if (*letter == 0) break;
+    path[index] = *letter;
+  }
+  return path;
+}
+
 }  // namespace
 
 bool allow_dma_if_asked() {
   const char* allowed = std::getenv("EBBTIDE_ALLOW_DMA");
   if (allowed == nullptr || std::strcmp(allowed, "1") != 0) return false;
-  anonymous::stop_paging_new_mappings();
+  static std::atomic<bool> has_happened;
+  fall_back_once(has_happened, "EBBTIDE_ALLOW_DMA is set.");
   return true;
 }
 
@@ -51,21 +74,23 @@ bool may_use(const char* facility, int refusal, bool is_probe) {
   return false;
 }
 
-bool may_open(const char* path) {
-  if (path == nullptr || !has_job() || std::strncmp(path, "/dev/", 5) != 0) {
-    return true;
-  }
-  const std::string_view device = path + 5;
+bool may_open(const char* given) {
+  if (given == nullptr || !expects_job()) return true;
+  const std::optional<DevicePath> path = device_path_at(address_of(given));
+  if (!path) return true;
+  const std::string_view device = path->data() + kDevices.size();
+  const auto is_one_of = [&](std::initializer_list<std::string_view> families) {
+    return std::ranges::any_of(families, [&](auto family) { return device.starts_with(family); });
+  };
   if (device.starts_with("infiniband/")) return may_use("RDMA", EACCES);
   // Other fabrics, MPI's shared address spaces, and drivers that live in the process.
-  for (const std::string_view family : {"cxi", "hfi1", "knem", "xpmem", "vfio/"}) {
-    if (device.starts_with(family)) return may_use(path, EACCES);
-  }
-  if (device == "nvidiactl" || device == "kfd" || device == "davinci_manager") {
-    static std::atomic<bool> said;
-    say_once(said,
-             "the program uses an accelerator. Host memory that it registers by the driver's usual "
-             "call is kept in place; any other way of registering it is not seen.");
+  if (is_one_of({"cxi", "hfi1", "knem", "xpmem", "vfio/"})) return may_use(path->data(), EACCES);
+  // Such a driver follows pointers to any depth, and its device may reach any address.
+  if (is_one_of({"nvidia", "kfd", "dri/", "dxg", "accel", "neuron", "davinci"})) {
+    static std::atomic<bool> has_happened;
+    fall_back_once(has_happened,
+                   "it uses an accelerator. Host memory that it registers by the driver's usual "
+                   "call is kept in place; any other way of registering it is not seen.");
   }
   return true;
 }

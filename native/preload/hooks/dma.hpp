@@ -10,12 +10,13 @@
 namespace ebbtide::preload {
 
 // Whether the user allows these facilities, for buffers that the program has locked, registered or
-// mapped itself. From then on its new mappings are not paged. Call this at startup too.
+// mapped itself. The process then pages less (process/fallback.hpp). Call this at startup too.
 bool allow_dma_if_asked();
 // False, with errno set and a message, for a facility that must not be used. A probe gets no
 // message, since its caller has a fallback.
 bool may_use(const char* facility, int refusal, bool is_probe = false);
-// The same for a path, which may be that of such a device.
+// The same for a path, which may be that of such a device. To open an accelerator is allowed, and
+// makes the process page less.
 bool may_open(const char* path);
 // Wires what the call would seal, or register with a userfaultfd. False, with errno set, if it
 // cannot.

@@ -161,7 +161,7 @@ THIN(accept4, ".pp") THIN(getsockname, ".pp") THIN(getpeername, ".pp") PLAIN(get
 PLAIN(setsockopt, "...4")
 
 THIN(poll, "b") THIN(__poll_chk, "b") PLAIN(ppoll, "b..m") PLAIN(__ppoll_chk, "b..m")
-THIN(select, ".ppp") PLAIN(pselect, ".ppp.m") REPEATABLE(epoll_ctl, "...p")
+THIN(select, ".pppp") PLAIN(pselect, ".ppp.m") REPEATABLE(epoll_ctl, "...p")
 REPEATABLE(epoll_wait, ".C") PLAIN(epoll_pwait, ".C..m") PLAIN(epoll_pwait2, ".C.pm")
 
 PLAIN(wait, "p") THIN(waitpid, ".p") PLAIN(wait3, "p.p") PLAIN(wait4, ".p.p") PLAIN(waitid, "..p")

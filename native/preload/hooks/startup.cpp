@@ -13,6 +13,7 @@
 #include "preload/engine/arena.hpp"
 #include "preload/hooks/dma.hpp"
 #include "preload/hooks/traps.hpp"
+#include "preload/process/fallback.hpp"
 #include "preload/signals/actions.hpp"
 #include "preload/signals/threads.hpp"
 #include "preload/support/hook.hpp"
@@ -27,9 +28,13 @@ namespace {
 void trap_calls() {
   const char* wish = std::getenv("_EBBTIDE_PAGE_ALL");
   if (wish != nullptr && std::string_view(wish) == "off") return;
-  if (sys::thread_count() != 1) return;
+  if (!kCanTrapCalls) return;
+  if (sys::thread_count() != 1) {
+    return note_fallback("a library has started a thread too early for its calls to be trapped.");
+  }
   const SignalsBlocked blocked;
   covers_every_call = start_trapping();
+  if (!covers_every_call) note_fallback("the kernel or a sandbox refuses Syscall User Dispatch.");
   wrap_installed_handler(kCancelSignal);
 }
 
@@ -37,12 +42,12 @@ void prepare_for_job(const JobReference& job) {
   Ledger::mark_preloaded(job.path, job.inode);
   find_libc_code();
   find_other_allocators();
-  allow_dma_if_asked();
   remember_preload_path();
   record_process_id();
   install_signal_handlers();
   trap_calls();
   register_thread();
+  allow_dma_if_asked();
   install_fork_handlers();
   prepare_malloc();
   smallest_managed = job.smallest_managed;

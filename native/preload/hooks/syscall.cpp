@@ -162,6 +162,11 @@ bool is_libuv_probe(const Words& words) {
 }  // namespace
 
 bool is_allowed(long number, const Words& words) {
+  constexpr long kOpenat2 = 437;  // older headers lack it
+  if (number == SYS_openat || number == kOpenat2) return may_open(from_word<const char*>(words[1]));
+#ifdef SYS_open
+  if (number == SYS_open) return may_open(from_word<const char*>(words[0]));
+#endif
   if (number == SYS_io_uring_setup) return may_use("io_uring", ENOSYS, is_libuv_probe(words));
   if (number == SYS_io_setup) return may_use("asynchronous I/O", ENOSYS);
   if (!wire_for_kernel(number, words)) return false;

@@ -64,6 +64,19 @@ bool is_on_pageable_stack(Address address) {
   return arena().contains(address) && !engine().residency.is_wired({address, 1});
 }
 
+void wire_for_child(const CloneRequest& request) {
+  const auto keep = [&](std::uint64_t flags, Address id) {
+    if ((request.flags & flags) != 0) wire_or_stop(bytes_at(id), sizeof(int), "a thread's id");
+  };
+  keep(CLONE_PIDFD, request.pidfd);
+  keep(CLONE_PARENT_SETTID, request.parent_id);
+  keep(CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID, request.child_id);
+  if (is_on_pageable_stack(request.stack + request.stack_size - 1)) {
+    const Range stack = arena().overlap({request.stack, request.stack_size});
+    wire_or_stop(bytes_at(stack.start), stack.size, "a child's stack");
+  }
+}
+
 // The program may run on a block from malloc(), as a coroutine library has it do. Its own code can
 // fault there, but the engine's cannot, and neither can the return from a handler. Both come after
 // a change of the mask, and so that is when such a stack is wired. The work is done in a trap,
@@ -160,6 +173,8 @@ void Trap::serve() {
   const Words& given = words();
   switch (number()) {
     case SYS_rt_sigprocmask: return call_.finish(set_mask());
+    // libc sets its own handlers as the first thread starts, which may be one of the engine's.
+    case SYS_rt_sigaction: return set_action();
     case SYS_fork: return start_child({});
     case SYS_vfork: return start_child({CLONE_VM | CLONE_VFORK, 0, 0, 0, 0, 0, 0, 0});
     case kClone3: return serve_clone3();
@@ -181,6 +196,10 @@ void Trap::serve() {
       stop_dispatch_in_thread();
       return call_.repeat();
     case SYS_prctl:
+      // A name would stay with the frame, and keep the kernel from treating it as one mapping.
+      if (static_cast<int>(given[0]) == kNameMapping && is_managed(bytes_at(given[2]))) {
+        return call_.finish(0);
+      }
       if (static_cast<int>(given[0]) != kSetDispatch) break;
       return call_.finish(given[1] == 0 ? 0 : -EINVAL);
     default: break;
@@ -188,7 +207,6 @@ void Trap::serve() {
   if (is_in_engine()) return pass();
   switch (number()) {
     case kWireStack: return finish_with([&] { return wire_stack_near(call_.stack_pointer()); });
-    case SYS_rt_sigaction: return set_action();
     case SYS_sigaltstack: return set_signal_stack();
     case SYS_futex:
       if (!FutexCall(given).needs_pages()) return pass();
@@ -283,20 +301,14 @@ void Trap::serve_clone3() {
   if (!request) return pass();
   // Such a child would die of its first trap. Callers fall back to clone(), as on older kernels.
   if ((request->flags & kClearsHandlers) != 0) return refuse();
-  wire_or_stop(bytes_at(words()[0]), words()[1], "a new thread's record");
+  if (!is_in_engine()) wire_or_stop(bytes_at(words()[0]), words()[1], "a new thread's record");
   start_child(*request);
 }
 
 void Trap::start_child(const CloneRequest& request) {
   const auto has = [&](std::uint64_t flags) { return (request.flags & flags) != 0; };
-  const auto keep = [](Address id) { wire_or_stop(bytes_at(id), sizeof(int), "a thread's id"); };
-  if (has(CLONE_PIDFD)) keep(request.pidfd);
-  if (has(CLONE_PARENT_SETTID)) keep(request.parent_id);
-  if (has(CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID)) keep(request.child_id);
-  if (const Address top = request.stack + request.stack_size; is_on_pageable_stack(top - 1)) {
-    const Range stack = arena().overlap({request.stack, request.stack_size});
-    wire_or_stop(bytes_at(stack.start), stack.size, "a child's stack");
-  }
+  // fork() holds the engine's locks here. It names only its thread's record, which never leaves.
+  if (!is_in_engine()) wire_for_child(request);
   // Such a thread shares its creator's selector, which must then stay shut.
   if (has(CLONE_VM) && !has(CLONE_VFORK | CLONE_SETTLS)) untrappable_size = 0;
   const bool is_foreign = has(CLONE_SETTLS) && !is_libcs_thread(request.storage);
@@ -367,6 +379,11 @@ void on_trap(int, siginfo_t* info, void* raw_context) {
     Trap trap(*context);
     info->si_arch == AUDIT_ARCH_X86_64 ? trap.serve() : trap.refuse();
     trap.interruption().deliver_if_any(info, context);
+    // A held signal takes over this frame. To raise it would run its handler on top of ours.
+    if (const std::optional<siginfo_t> held = take_unblocked_signal()) {
+      *info = *held;
+      pass_on(info, context, true);
+    }
     return_from_signal(context);
   }
 #endif

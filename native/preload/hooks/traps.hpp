@@ -13,6 +13,12 @@
 
 namespace ebbtide::preload {
 
+#ifdef __x86_64__
+inline constexpr bool kCanTrapCalls = true;
+#else
+inline constexpr bool kCanTrapCalls = false;
+#endif
+
 // For the constructor, once on_trap() is in place. False if the kernel or the processor cannot.
 bool start_trapping();
 void on_trap(int signal, siginfo_t* info, void* context);

@@ -20,15 +20,12 @@ bool try_wire(const volatile void* first, std::size_t size, const char* call, Te
   if (range.empty()) return true;
   const EngineCall residency;
   const std::size_t page = engine().page_size();
-  const std::int64_t budget = promisable_bytes(engine().ledger);
-  std::int64_t fixed = 0;
-  for (const Row& row : engine().ledger.rows()) fixed += row.fixed_bytes;
   std::size_t needed = 0;
   for (Address start = round_down(range.start, page); start < range.end(); start += page) {
     if (!residency->is_wired({start, page}) && !residency->shows_file(start)) needed += page;
   }
   // A stack or a stream's buffer is granted even to a job that is over its budget already.
-  const auto room = static_cast<std::size_t>(std::max(budget - fixed, std::int64_t{0}));
+  const std::size_t room = room_to_wire();
   if (needed <= room || needed + residency->stats().pinned_bytes <= kFloorFrames * page) {
     require(residency->wire(range));
     return true;
@@ -55,6 +52,12 @@ std::size_t max_transfer_pin_bytes() {
       frame_budget(engine().ledger) / (4 * std::max(processes, std::int64_t{1}));
   const auto allowed = static_cast<std::size_t>(std::max(quarter, std::int64_t{0}));
   return std::max(std::min(allowed, engine().settings().max_transfer_pin_bytes), minimum);
+}
+
+std::size_t room_to_wire() {
+  std::int64_t room = promisable_bytes(engine().ledger);
+  for (const Row& row : engine().ledger.rows()) room -= row.fixed_bytes;
+  return static_cast<std::size_t>(std::max(room, std::int64_t{0}));
 }
 
 void Pins::hold(PinRequest request) {

@@ -16,6 +16,8 @@ Range managed_part(const volatile void* start, std::size_t size);
 
 // How much may be pinned before bulk transfers go through a copy instead.
 std::size_t max_transfer_pin_bytes();
+// How much more of the budget may go to memory that never leaves.
+std::size_t room_to_wire();
 
 // Ranges outside the arena cost one comparison.
 class Pins {

@@ -6,6 +6,7 @@
 #include "preload/memory/anonymous_access.hpp"
 #include "preload/memory/heap.hpp"
 #include "preload/memory/regions.hpp"
+#include "preload/process/fallback.hpp"
 #include "preload/support/job.hpp"
 #include "preload/support/messages.hpp"
 
@@ -38,6 +39,7 @@ Status open_parts() {
   ++engine().ledger.totals().processes;
   arena_start = engine().backend.space().start;
   arena_size = engine().backend.space().size;
+  report_fallback();
   return {};
 }
 

@@ -21,16 +21,6 @@ thread_local constinit std::optional<KernelMask> wait_mask;
 // One for each reserved signal. Its number is 0 if none is held.
 thread_local constinit std::array<siginfo_t, std::popcount(kReservedSignals)> held{};
 
-// `prepare` runs before each is raised.
-void raise_held_signals(void (*prepare)()) {
-  for (siginfo_t& entry : held) {
-    if (entry.si_signo == 0 || (seems_blocked & mask_of(entry.si_signo)) != 0) continue;
-    const siginfo_t info = std::exchange(entry, {});
-    prepare();
-    sys::raise_signal(info.si_signo, info);
-  }
-}
-
 KernelMask changed(KernelMask before, int how, KernelMask mask) {
   if (how == SIG_SETMASK) return mask;
   return how == SIG_BLOCK ? before | mask : before & ~mask;
@@ -48,7 +38,11 @@ int change_mask(MaskSetter next, int how, const sigset_t* mask, sigset_t* old) {
   if (how == SIG_UNBLOCK) handles_crashes &= ~named;
   if (has_job()) set_kernel_part(previous, kernel_part(previous) | seemed_blocked);
   if (old != nullptr) *old = previous;
-  raise_held_signals([] {});
+  // The loop is bounded, since a thread in the engine holds a SIGSYS again.
+  for (std::size_t turn = 0; turn < held.size(); ++turn) {
+    const std::optional<siginfo_t> info = take_unblocked_signal();
+    if (info) sys::raise_signal(info->si_signo, *info);
+  }
   return 0;
 }
 
@@ -61,7 +55,6 @@ bool change_mask_in(ucontext_t& context, int how, KernelMask mask) {
   if (engines != 0) return true;
   seems_blocked = changed(seems_blocked, how, mask & kReservedSignals);
   if (how == SIG_UNBLOCK) handles_crashes &= ~mask;
-  raise_held_signals([] { sys::block_signals(kFaultSignals); });  // until the handler has returned
   return true;
 }
 
@@ -97,6 +90,15 @@ bool hold_if_blocked(const siginfo_t& info, const ucontext_t& context) {
   if ((seems_blocked & signal) == 0 && !is_in_engine) return false;
   held[std::popcount(kReservedSignals & (signal - 1))] = info;
   return true;
+}
+
+std::optional<siginfo_t> take_unblocked_signal() {
+  for (siginfo_t& entry : held) {
+    if (entry.si_signo != 0 && (seems_blocked & mask_of(entry.si_signo)) == 0) {
+      return std::exchange(entry, {});
+    }
+  }
+  return std::nullopt;
 }
 
 void forget_held_signals() { held = {}; }

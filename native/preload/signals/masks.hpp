@@ -16,6 +16,7 @@ namespace ebbtide::preload {
 using MaskSetter = int (*)(int how, const sigset_t* mask, sigset_t* old);
 int change_mask(MaskSetter next, int how, const sigset_t* mask, sigset_t* old);
 // The same for a trapped call, whose context holds the mask. False if `how` is not valid.
+// The trap then delivers any signal that was held.
 bool change_mask_in(ucontext_t& context, int how, KernelMask mask);
 
 // A copy of a mask that the program passes in, which may be null, without the reserved signals.
@@ -49,6 +50,8 @@ void unblock_inherited_signals(KernelMask creators = 0);
 // Keeps a reserved signal that was sent to a thread which seems to block it, until it no longer
 // does.
 bool hold_if_blocked(const siginfo_t& info, const ucontext_t& context);
+// Gives up one such signal that the thread no longer seems to block.
+std::optional<siginfo_t> take_unblocked_signal();
 // For the child of a fork, which inherits no pending signal.
 void forget_held_signals();
 
