@@ -277,7 +277,9 @@ def test_unpageable_memory_gets_one_warning_and_the_job_goes_on():
 
 def test_a_kill_by_the_kernel_is_explained_even_when_quiet():
     program = code("objects = [str(number) for number in range(20_000_000)]")
-    outcome = run_ebbtide(*program, budget="128M", cap_mib=128, flags=["--quiet"])
+    outcome = run_ebbtide(
+        *program, budget="128M", cap_mib=128, flags=["--quiet"], env=WITHOUT_TRAPS
+    )
     assert outcome.status == outcome.stats["exit_status"] == 137
     assert "the kernel killed a process in the job's cgroup, whose limit is 128" in outcome.stderr
     assert "could not be paged" in outcome.stderr

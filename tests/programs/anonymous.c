@@ -51,6 +51,13 @@ CASE(every_way_to_map_is_paged) {
   check_is_paged((char*)syscall(SYS_mmap, NULL, MIB, kReadWrite, kAnonymous, -1, 0L), MIB);
 }
 
+CASE(the_first_mapping_shows_nothing_of_a_freed_block) {
+  free(fill(block(8 * MIB), 8 * MIB));
+  char* start = map(8 * MIB);
+  CHECK(is_all(start, 8 * MIB, 0));
+  check_is_paged(start, 8 * MIB);
+}
+
 CASE(huge_reservations_cost_nothing) {
   fill(map(MIB), MIB);
   const long before = status_field("RssAnon:") + status_field("VmPTE:");

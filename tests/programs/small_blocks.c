@@ -91,6 +91,16 @@ CASE(every_small_size_has_room_and_a_place_of_its_own) {
   }
 }
 
+CASE(an_impossible_size_is_refused_whatever_is_cached) {
+  for (int round = 0; round < 2; ++round) {
+    volatile size_t size = SIZE_MAX - 100 * round;
+    warm_up(100 * KIB);
+    CHECK(malloc(size) == NULL && errno == ENOMEM);
+    CHECK(calloc(1, size) == NULL && aligned_alloc(16, size) == NULL);
+    CHECK(realloc(malloc(16), size) == NULL);
+  }
+}
+
 static atomic_bool is_done;
 
 // Enough blocks of one size that the cache keeps running empty and full.
@@ -266,4 +276,34 @@ SCENE(allocates_in_libraries) {
     puts(press_out(fill(allocate_own(100), 100), 100, 16) ? "paged" : "kept");
     CHECK(dlclose(library) == 0);
   }
+}
+
+static void pile_up_blocks(void) { make_chain(1000, 24 * MIB); }
+
+// Needs the allocator of mapping_library.c, which calls back while it serves a block of this size.
+SCENE(paging_begins_during_a_request) {
+  *(void (**)(void))dlsym(RTLD_DEFAULT, "while_allocating") = pile_up_blocks;
+  free(malloc(12345));
+  malloc_trim(0);
+}
+
+void __libc_free(void* start);
+static pthread_barrier_t turn;
+
+static void* free_past_the_hooks(void* unused) {
+  warm_up(100);
+  pthread_barrier_wait(&turn);
+  pthread_barrier_wait(&turn);
+  __libc_free(memset(malloc(100), 1, 100));
+  return unused;
+}
+
+// Takes any library. One that is bound deeply calls glibc's free() on the program's blocks.
+SCENE(deep_binding_stops_every_threads_cache) {
+  pthread_barrier_init(&turn, NULL, 2);
+  const pthread_t thread = spawn(free_past_the_hooks, NULL);
+  pthread_barrier_wait(&turn);
+  CHECK(dlopen(arguments[0], RTLD_NOW | RTLD_DEEPBIND) != NULL);
+  pthread_barrier_wait(&turn);
+  join(thread);
 }

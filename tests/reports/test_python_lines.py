@@ -20,7 +20,8 @@ def probe(tmp_path_factory):
     sources = [
         "preload/python/lines",
         "preload/python/stack",
-        *(f"platform/{name}" for name in ("system", "memory", "sync")),
+        "preload/support/guarded_copy",
+        *(f"platform/{name}" for name in ("system", "memory", "signals", "sync")),
     ]
     includes = "".join(f'#include "{name}.cpp"\n' for name in sources)
     (folder / "all.cpp").write_text(f'{includes}#include "{FOLDER}/probe.cpp"\n')

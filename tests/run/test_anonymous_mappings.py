@@ -7,6 +7,8 @@ import shutil
 import pytest
 
 from ebbtide._system.capabilities import can_trap_system_calls
+from ebbtide._tracing.events import Kind, unpack
+from ebbtide._tracing.trace_file import Batch, Trace
 from support import MIB, WITHOUT_TRAPS, code, run_ebbtide
 from support.c_programs import cases_of, library, program, run_paged, run_plainly
 from support.parity import assert_like_stock
@@ -56,6 +58,66 @@ def test_pythons_own_objects_may_outgrow_the_budget():
     assert int(outcome.stdout) == sum(i % 251 for i in range(400_000))
     assert outcome.stats["budget_held"]
     assert outcome.stats["peak_live_bytes"] > 160 * MIB
+
+
+# It calls malloc() too seldom for any of its blocks to be paged.
+CHAIN_OF_OBJECTS = """
+import os, sys
+
+def make_chain():
+    global chain
+    chain = None
+    for index in range(200_000):
+        chain = (bytes([index % 251]) * 400, chain)
+"""
+
+
+def test_an_idle_process_that_holds_only_objects_gives_way():
+    source = """
+make_chain()
+os.system(sys.executable + " -c 'x = bytes([1]) * (96 << 20); x.count(0); x.count(0)'")
+print(open("/proc/self/statm").read().split()[1], flush=True)
+os._exit(0)
+"""
+    outcome = run_ebbtide(*code(CHAIN_OF_OBJECTS + source), budget="160M").succeeded()
+    assert int(outcome.stdout) * mmap.PAGESIZE < 90 * MIB
+    assert outcome.stats["budget_held"]
+
+
+def test_the_objects_of_a_forked_child_count_as_live():
+    source = "os.wait() if os.fork() else make_chain()\nos._exit(0)"
+    outcome = run_ebbtide(*code(CHAIN_OF_OBJECTS + source), budget="512M").succeeded()
+    assert 80 * MIB < outcome.stats["peak_live_bytes"] < 128 * MIB
+
+
+def test_a_trace_names_the_line_of_a_frame_that_is_paged_out(tmp_path):
+    source = """
+import ctypes, threading
+
+libc = ctypes.CDLL(None)
+
+# A generator holds its frame. These are large enough to have new pages, which malloc() evicts.
+names = " = ".join(f"local_{index}" for index in range(4000))
+exec(f"def allocate():\\n yield libc.malloc(1234 << 10)\\n {names} = 0")
+kept = []
+
+def run():
+    for _ in range(4):
+        kept.append(allocate())
+        next(kept[-1])
+
+thread = threading.Thread(target=run)
+thread.start()
+thread.join()
+"""
+    path = tmp_path / "job.trace"
+    run_ebbtide(*code(source), budget="128M", flags=["--torture", "--trace", path]).succeeded()
+    batches = [record for record in Trace(path).records() if isinstance(record, Batch)]
+    events = [event for batch in batches for event in unpack(batch.events)]
+    blocks = [event for event in events if event.kind == Kind.ALLOCATE and event.size >> 12 == 308]
+    assert len(blocks) == 4
+    assert len({block.site for block in blocks}) == 1
+    assert blocks[0].site != 0
 
 
 @pytest.mark.parametrize(

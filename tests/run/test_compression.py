@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support import MIB, code, run_ebbtide
+from support import MIB, WITHOUT_TRAPS, code, run_ebbtide
 from support.c_programs import library
 from support.parity import CASES, assert_like_stock
 
@@ -15,7 +15,7 @@ CONTENTS = {
 }
 
 
-def saved_share(contents, flags=()):
+def saved_share(contents, **options):
     """The part of the traffic that compression saves on a disk of 50 MB/s."""
     program = code(f"""
         import numpy as np
@@ -25,7 +25,7 @@ def saved_share(contents, flags=()):
         assert all(np.array_equal(array, make(seed)) for seed, array in enumerate(arrays))
     """)
     slow = ["--", "env", f"LD_PRELOAD={library('fault_shim')}", f"FAULT=slow 20 0 {sys.maxsize}"]
-    outcome = run_ebbtide(*slow, sys.executable, *program, budget="96M", flags=flags)
+    outcome = run_ebbtide(*slow, sys.executable, *program, budget="96M", **options)
     stats = outcome.succeeded().stats
     assert stats["spill_written_bytes"] > 32 * MIB
     assert ("compression saved" in outcome.stderr) == (stats["compression_saved_bytes"] > 0)
@@ -39,7 +39,8 @@ def test_a_slow_disk_gets_less_of_what_compresses(contents):
 
 
 def test_random_bytes_are_written_as_they_are():
-    assert saved_share("random") < 0.05
+    # The interpreter's own objects do compress, so they are left unpaged.
+    assert saved_share("random", env=WITHOUT_TRAPS) < 0.05
 
 
 def test_the_flag_turns_it_off():

@@ -55,3 +55,9 @@ def test_a_preloaded_allocator_gives_way_once_its_blocks_pile_up():
     outcome = run_ebbtide(*command, budget="96M", env={"LD_PRELOAD": jemalloc}).succeeded()
     assert outcome.stats["peak_live_bytes"] > 100 * MIB
     assert outcome.stats["budget_held"]
+
+
+def test_a_block_goes_back_to_its_own_allocator_if_paging_begins_meanwhile():
+    env = {"LD_PRELOAD": str(library("mapping_library", "-DOWN_BLOCK"))}
+    outcome = run_paged(program(NAME), "paging_begins_during_a_request", torture=False, env=env)
+    assert outcome.succeeded().stats["peak_live_bytes"] > 4 * MIB

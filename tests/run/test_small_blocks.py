@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from support import MIB, run_ebbtide
-from support.c_programs import cases_of, program, run_paged, run_plainly
+from support.c_programs import cases_of, library, program, run_paged, run_plainly
 
 NAME = "small_blocks"
 
@@ -42,3 +42,8 @@ def test_hundreds_of_idle_threads_keep_little():
     """Caches that kept all that they could would take 300 MiB."""
     outcome = run_ebbtide("--", program(NAME), "hundreds_of_idle_threads", budget="1G").succeeded()
     assert outcome.stats["peak_unpageable_bytes"] + outcome.stats["peak_live_bytes"] < 100 * MIB
+
+
+def test_after_deep_binding_every_threads_blocks_are_glibcs():
+    scene = ("deep_binding_stops_every_threads_cache", library("mapping_library"))
+    run_paged(program(NAME), *scene, torture=False).succeeded()

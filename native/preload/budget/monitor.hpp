@@ -27,8 +27,9 @@ class BudgetMonitor {
   // Starts the monitor's thread at the first call, and so may call malloc. A process that holds
   // little never calls this.
   void start() {
-    if (!started_.load(std::memory_order_relaxed)) start_thread_once();
+    if (!has_started()) start_thread_once();
   }
+  bool has_started() const { return started_.load(std::memory_order_relaxed); }
   // Measures now. If the job is over its budget, the caller waits until it no longer is.
   void check();
   // The same for the SIGSEGV handler, or any other caller that has blocked signals.

@@ -51,6 +51,7 @@ class Bootstrap {
 
 constinit Bootstrap bootstrap;
 thread_local bool resolving = false;
+constinit std::atomic<bool> next_is_glibc{false};
 
 bool is_ready(Hook& hook) {
   if (hook.resolved.load(std::memory_order_relaxed) != nullptr) return true;
@@ -109,6 +110,15 @@ void page_small_blocks_if_due(const void* caller) {
   if (is_caching) pages_small_blocks = true;
 }
 
+// Neither mmap() nor a fault may start a thread, so a process that grows by its own mappings gets
+// its budget monitor here. CPython calls realloc() whenever its arenas have doubled.
+void start_monitor_if_due(const void* caller) {
+  if (!has_joined() || budget_monitor().has_started() || !heap().needs_monitor()) return;
+  if (is_libc(caller) || is_unpaged_caller(caller) || !engine().fork_mark.is_set()) return;
+  const SignalsDeferred deferred;
+  budget_monitor().start();
+}
+
 // The first few blocks of a class go to the next allocator, so that short programs make no slabs.
 bool is_worth_a_slab(SizeClass size_class) {
   static constinit std::array<std::atomic<std::uint32_t>, kSizeClasses> requested_bytes{};
@@ -130,7 +140,8 @@ void* take_from_cache(std::size_t size, std::size_t alignment) {
 // Enters a new block in the block map if it is medium, so that it can be cached when it is freed.
 void* record_if_medium(void* block, std::size_t size, const void* caller) {
   if (block == nullptr || !is_medium(size) || !uses_cache(caller)) return block;
-  if (is_managed(block) && heap().must_see_every_block()) return block;
+  // Caching may have begun while another allocator served this, and a cache gives back to glibc.
+  if (is_managed(block) ? heap().must_see_every_block() : !next_is_glibc) return block;
   const Address start = address_of(block);
   if (block_map.reserve(start)) block_map.set(start, BlockMap::Entry(start, size, false));
   return block;
@@ -148,6 +159,7 @@ template <Contents kContents = Contents::kAny, class AskNext>
 __attribute__((noinline)) void* allocate(std::size_t size, std::size_t alignment,
                                          const void* caller, AskNext ask_next) {
   const SignalsDeferred deferred;
+  start_monitor_if_due(caller);
   page_small_blocks_if_due(caller);
   void* block = uses_cache(caller) ? take_from_cache(size, alignment) : nullptr;
   if (block != nullptr) return kContents == Contents::kZeros ? std::memset(block, 0, size) : block;
@@ -345,7 +357,8 @@ HOOK_DEFERRING(struct mallinfo2, mallinfo2, (), ())
 
 // A program that brings its own allocator keeps it for small blocks. It may ask that about them.
 void prepare_malloc() {
-  if (is_libc(link_malloc.next()) && is_libc(link_free.next())) start_caching(end_thread);
+  next_is_glibc = is_libc(link_malloc.next()) && is_libc(link_free.next());
+  if (next_is_glibc) start_caching(end_thread);
 }
 
 namespace {
@@ -409,6 +422,7 @@ void* reallocate_unrecorded(void* block, std::size_t size, const void* caller) {
 
 void* reallocate(void* block, std::size_t size, const void* caller) {
   if (block == nullptr) return allocate_plain(size, caller);
+  start_monitor_if_due(caller);
   const Address start = address_of(block);
   const BlockMap::Entry entry = block_map.find(start);
   const std::size_t old_size = recorded_size(entry, start, "realloc");

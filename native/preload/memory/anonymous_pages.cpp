@@ -15,10 +15,9 @@ Range page_at(Address address) {
   return {round_down(address, engine().page_size()), engine().page_size()};
 }
 
-// It has a spare page at each end, for the code that reads past a neighbouring block.
-Range reservation() {
-  return Range::between(zone().start - engine().page_size(), zone().end() + engine().page_size());
-}
+// Each live page has the heap's tag, which tells a child's own pages from those that it inherited.
+constinit Heap::Tag* tags = nullptr;
+Heap::Tag& tag_of(Range page) { return tags[(page.start - zone().start) / page.size]; }
 
 class Pin {
  public:
@@ -57,7 +56,7 @@ bool release_if_only(Range part) {
   }
   require(residency().discard(page));
   trace(page, false);
-  heap().remove_mapped(page, reservation());
+  heap().remove_touched(page, tag_of(page));
   return true;
 }
 
@@ -68,6 +67,14 @@ Range with_unused_rest(Range range) {
   const Run next = table().at(rest.start);
   return {range.start,
           range.size + (next.kind == Mapping::kUnused ? next.range.overlap(rest).size : 0)};
+}
+
+// A freed block keeps its frames and subpages in place for the next owner, but a page of the zone
+// must have nothing behind it until its first touch.
+void discard_freed_blocks(Range range) {
+  const std::size_t used = residency().occupancy().pages_ever() * engine().page_size();
+  const Range freed = range.overlap({arena().start, used});
+  if (!freed.empty()) require(residency().discard(freed));
 }
 
 void hand_over_untouched(Range range, Mapping kind) {
@@ -91,10 +98,17 @@ void hand_over_touched(Run run, Release release) {
 }  // namespace
 
 bool open_zone() {
-  const std::size_t page = engine().page_size();
-  for (std::size_t size = arena().size / 4; zone().empty() && size >= kGiB; size /= 2) {
+  const std::size_t page = engine().page_size(), largest = arena().size / 4;
+  if (tags == nullptr)
+    tags = static_cast<Heap::Tag*>(sys::map_private(largest / page * sizeof *tags));
+  if (tags == nullptr) return false;
+  for (std::size_t size = largest; zone().empty() && size >= kGiB; size /= 2) {
+    // It has a spare page at each end, for the code that reads past a neighbouring block.
     const std::optional<Range> reserved = heap().reserve(size);
-    if (!reserved || backend().open_zone({reserved->start + page, size - 2 * page})) continue;
+    if (!reserved) continue;
+    const Range inner{reserved->start + page, size - 2 * page};
+    discard_freed_blocks(inner);
+    if (backend().open_zone(inner)) break;
     heap().unreserve(*reserved);
     break;
   }
@@ -105,7 +119,7 @@ void touch(Range range) {
   const std::size_t size = engine().page_size();
   for (Range page = page_at(range.start); page.start < range.end(); page.start += size) {
     if (table().is_touched(page.start)) continue;
-    heap().add_mapped(page, reservation());
+    tag_of(page) = heap().add_touched(page);
     trace(page, true);
     require(residency().zero(page));
     backend().set_touched(page.start, true);

@@ -72,7 +72,6 @@ void* Heap::allocate_slab(std::size_t size, std::size_t alignment) {
 void* Heap::place(Pool& pool, Request request, std::size_t size, Kind kind) {
   if (evicts_at_each_allocation_) EngineCall()->offload_all();
   std::optional<Block> block;
-  bool needs_monitor = false;
   Prediction& prediction = residency_.prediction();
   const std::uint32_t site = prediction.is_tracing() ? prepare_to_trace() : 0;
   {
@@ -87,10 +86,13 @@ void* Heap::place(Pool& pool, Request request, std::size_t size, Kind kind) {
     }
     add(block->range, request.tag);
     prediction.allocated(block->range, site);
-    needs_monitor = live_ > signed_size(2 * page_size_);
   }
-  if (needs_monitor) budget_monitor().start();
+  if (needs_monitor()) budget_monitor().start();
   return bytes_at(block->range.start);
+}
+
+bool Heap::needs_monitor() const {
+  return residency_.row().live_bytes.load(std::memory_order_relaxed) > signed_size(2 * page_size_);
 }
 
 void* Heap::allocate_zeros(std::size_t size) {
@@ -198,6 +200,18 @@ void Heap::add_mapped(Range range, Range reservation) {
 void Heap::remove_mapped(Range range, Range reservation) {
   const Locked locked(lock_);
   remove(range, tag_of(reservation));
+}
+
+Heap::Tag Heap::add_touched(Range page) {
+  const Locked locked(lock_);
+  const Tag tag = new_tag(Kind::kLazy);
+  add(page, tag);
+  return tag;
+}
+
+void Heap::remove_touched(Range page, Tag tag) {
+  const Locked locked(lock_);
+  remove(page, tag);
 }
 
 Heap::Tag Heap::tag_of(Range reservation) const {

@@ -20,6 +20,8 @@ class Heap {
  public:
   // Lazy blocks cost nothing until written, so they are granted whatever the disk has left.
   enum class Kind : std::uint8_t { kPromised, kLazy };
+  // A block's tag: its kind in the lowest bit, and above that how many forks came before it.
+  using Tag = std::uint32_t;
 
   explicit Heap(Engine& engine);
 
@@ -41,6 +43,9 @@ class Heap {
   void unreserve(Range reservation);
   void add_mapped(Range range, Range reservation);
   void remove_mapped(Range range, Range reservation);
+  // These are for a reservation whose pages each count for the process that first touches them.
+  [[nodiscard]] Tag add_touched(Range page);
+  void remove_touched(Range page, Tag tag);
   // To a trace or a plan, a mapping is one block for as long as any of it is left.
   void trace_mapped(Range range);
   void trace_unmapped(Range range);
@@ -50,6 +55,8 @@ class Heap {
     return evicts_at_each_allocation_ || ledger_.settings().tracing;
   }
   std::uint64_t allocations() const { return allocations_.load(std::memory_order_relaxed); }
+  // Whether the process holds enough that it must be able to give some up. It takes no lock.
+  bool needs_monitor() const;
 
   Mutex& lock() { return lock_; }
   // These need the lock held. After a fork, the earlier blocks are promised page by page, for
@@ -58,8 +65,6 @@ class Heap {
   void after_fork_in_child();
 
  private:
-  // A block's tag: its kind in the lowest bit, and above that how many forks came before it.
-  using Tag = std::uint32_t;
   Tag new_tag(Kind kind) const { return forks_ << 1 | static_cast<Tag>(kind); }
   static bool is_lazy(Tag tag) { return static_cast<Kind>(tag & 1) == Kind::kLazy; }
   bool is_inherited(Tag tag) const { return tag >> 1 < inherited_forks_; }

@@ -4,6 +4,7 @@
 
 #include "preload/engine/engine.hpp"
 #include "preload/memory/block_sources.hpp"
+#include "preload/memory/known_callers.hpp"
 
 namespace ebbtide::preload {
 namespace {
@@ -173,6 +174,7 @@ void start_caching(void (*end_thread)(void*)) {
 void stop_caching() {
   was_started_or_stopped = true;
   is_caching = false;
+  known_callers.clear();  // so that other threads hand out no more of what they have kept
   thread_cache.empty();
 }
 

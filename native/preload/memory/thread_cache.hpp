@@ -28,8 +28,8 @@ struct MediumRequest {
 
   // The block may be up to an eighth too large.
   bool is_met_by(Range block) const {
-    return block.size - size <= size / 8 && (block.start & (alignment - 1)) == 0 &&
-           arena().contains(block.start) == is_paged;
+    return size <= block.size && block.size - size <= size / 8 &&
+           (block.start & (alignment - 1)) == 0 && arena().contains(block.start) == is_paged;
   }
 };
 

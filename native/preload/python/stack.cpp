@@ -7,6 +7,7 @@
 
 #include "platform/process.hpp"
 #include "preload/python/layouts.hpp"
+#include "preload/support/guarded_copy.hpp"
 
 // The loader binds these if the program is CPython, and leaves them null otherwise.
 // NOLINTBEGIN(readability-identifier-naming)
@@ -69,7 +70,10 @@ bool copy_thread_state(Address from, void* to, std::size_t size) {
     std::memcpy(to, bytes_at(from), size);
     return true;
   }
-  return sys::try_copy(to, from, size) && Py_IsInitialized() != 0;
+  // The kernel also refuses memory that is paged out, which only a touch brings back.
+  const bool is_copied = sys::try_copy(to, from, size) ||
+                         (Py_IsInitialized() != 0 && guarded_copy(to, bytes_at(from), size));
+  return is_copied && Py_IsInitialized() != 0;
 }
 
 Address follow(Address object, std::size_t field) {
