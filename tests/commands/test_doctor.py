@@ -120,7 +120,7 @@ def test_strict_overcommit_gets_a_warning(tmp_path):
 def test_other_allocators_are_told_apart(tmp_path):
     (preload := tmp_path / "ld.so.preload").write_text("/lib/libasan.so.8\n")
     environment = {"LD_PRELOAD": "libm.so:/lib/libjemalloc.so.2", "ARROW_DEFAULT_MEMORY_POOL": "x"}
-    findings = machine.check_allocators(environment, preload)
+    findings = machine.check_allocators(environment | WITHOUT_TRAPS, preload)
     assert [(each.detail.split()[0], each.remedy) for each in findings] == [
         ("libjemalloc.so.2", None),
         ("libasan.so.8", f"take it out of {preload}"),

@@ -139,6 +139,7 @@ void BudgetMonitor::run() {
     raise_to(ledger_.totals().peak_live_bytes, ledger_.live_bytes());
     release_idle_frames(now);
     start_prediction_if_due();
+    collector_.update(pages_all_memory() && residency_.stats().is_paging, row.live_bytes);
     futex_wait(wake_word, wakes_seen, time_to_next_round(), FutexScope::kJob);
   }
 }

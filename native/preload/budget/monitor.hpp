@@ -8,6 +8,7 @@
 #include "ledger/protocol.hpp"
 #include "preload/budget/usage_meter.hpp"
 #include "preload/engine/engine.hpp"
+#include "preload/python/collector.hpp"
 #include "preload/support/global.hpp"
 
 namespace ebbtide::preload {
@@ -69,6 +70,7 @@ class BudgetMonitor {
   Residency& residency_;
   HeapQueries heap_;
   UsageMeter meter_;
+  Collector collector_;
   std::atomic<bool> started_{false};
   bool parent_had_started_ = false;
   std::atomic<sys::Nanoseconds> expected_until_{0};

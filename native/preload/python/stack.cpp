@@ -41,21 +41,6 @@ bool has_type(Address object, std::size_t object_head, const std::byte* type) {
   return read<Address>(object + object_head - sizeof(Address)) == address_of(type);
 }
 
-const PythonLayout* running_layout() {
-  if (sizeof(Address) != 8 || std::endian::native != std::endian::little) return nullptr;
-  if (&Py_Version == nullptr || &PyCode_Type == nullptr || &Py_IsInitialized == nullptr) {
-    return nullptr;
-  }
-  const bool is_final_release = (Py_Version >> 4 & 0xF) == 0xF;
-  for (const PythonLayout& layout : kPythonLayouts) {
-    if (is_final_release && Py_Version >> 16 == (0x300 | layout.minor_version) &&
-        has_type(address_of(PyType_Type), layout.object_head, PyType_Type)) {
-      return &layout;
-    }
-  }
-  return nullptr;
-}
-
 // In a forked child the answer may be a stale false, which only makes copies slower.
 bool is_main_thread() {
   thread_local std::optional<bool> known;
@@ -123,6 +108,21 @@ class LineTable {
 };
 
 }  // namespace
+
+const PythonLayout* running_layout() {
+  if (sizeof(Address) != 8 || std::endian::native != std::endian::little) return nullptr;
+  if (&Py_Version == nullptr || &PyCode_Type == nullptr || &Py_IsInitialized == nullptr) {
+    return nullptr;
+  }
+  const bool is_final_release = (Py_Version >> 4 & 0xF) == 0xF;
+  for (const PythonLayout& layout : kPythonLayouts) {
+    if (is_final_release && Py_Version >> 16 == (0x300 | layout.minor_version) &&
+        has_type(address_of(PyType_Type), layout.object_head, PyType_Type)) {
+      return &layout;
+    }
+  }
+  return nullptr;
+}
 
 char32_t PythonString::operator[](std::size_t index) const {
   if (width == 1) return read<std::uint8_t>(data + index);

@@ -13,6 +13,9 @@ namespace ebbtide::preload {
 
 struct PythonLayout;
 
+// Null unless the program is a known version of CPython.
+const PythonLayout* running_layout();
+
 // A str object's code points, each `width` bytes wide.
 struct PythonString {
   Address data = 0;
