@@ -8,6 +8,9 @@
 namespace ebbtide {
 
 struct StoreUse {
+  // Whether a better ratio is worth a slower codec.
+  bool is_scarce() const { return stored_bytes > memory_bytes / 8 * 5; }
+
   std::size_t memory_bytes;  // that the store and the subpages may take together
   std::size_t stored_bytes;
   std::size_t evicted_bytes;  // all that is out of memory, at its full size

@@ -10,7 +10,8 @@ Status Residency::fault(Address address, std::optional<Access> access, FaultingT
   if (!served) return {};
   ++account.ledger().totals().faults;
   Page& page = pages.at(address);
-  const bool is_timed = config.measures_fault_gaps && policy.is_watching();
+  const bool is_timed =
+      config.measures_fault_gaps && policy.is_watching() && page.state() != State::kSplit;
   if (is_timed && page.state() != State::kAttached) {
     thread.fault_rate.begin_fault(sys::thread_time(),
                                   {storage.disk().scan_time(), pages.move_time()});

@@ -19,7 +19,9 @@ Status Residency::zero(Range range) {
       page.backing = {Backing::Kind::kZeros, pages.occupancy_of(page).generation, 0, 0, 0};
       continue;
     }
-    if (zero_without_reading(page, part)) continue;
+    bool is_done = false;
+    EBBTIDE_TRY(zero_without_loading(page, part, is_done));
+    if (is_done) continue;
     pages.add_pin(page);
     Status status = loader.make_accessible(page, Access::kWrite);
     if (status.ok()) {
@@ -32,14 +34,16 @@ Status Residency::zero(Range range) {
   return {};
 }
 
-// Allocators give back parts of pages that they have long left alone.
-bool Residency::zero_without_reading(Page& page, Range part) {
-  if (!config.serves_faults) return false;
-  const bool is_done = page.state() == State::kSplit
-                           ? subpages.zero(page, part)
-                           : page.state() == State::kAbsent && storage.zero_in_slot(page, part);
+// Allocators give back parts of pages that they have long left alone, and calloc() takes such
+// parts.
+Status Residency::zero_without_loading(Page& page, Range part, bool& is_done) {
+  if (config.serves_faults && page.state() == State::kSplit) {
+    return subpage_faults.zero(page, part, is_done);
+  }
+  is_done =
+      config.serves_faults && page.state() == State::kAbsent && storage.zero_in_slot(page, part);
   if (is_done) pages.promises().note_write(part.start);
-  return is_done;
+  return {};
 }
 
 Status Residency::discard(Range range) {

@@ -156,7 +156,7 @@ class Residency : private ResidencyParts {
   Status fault_on_page(Page& page, Address address, std::optional<Access> reported,
                        FaultingThread& thread, bool& served);
   void record_touch(Page& page, Address address, Access access, bool is_sparse);
-  bool zero_without_reading(Page& page, Range part);
+  Status zero_without_loading(Page& page, Range part, bool& is_done);
   void check_if_due();
 
   void (*on_verdict_)(const char*) = nullptr;

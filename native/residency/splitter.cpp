@@ -66,10 +66,9 @@ PackingGoal Splitter::goal_for(bool is_scattered) const {
   // its two transfers is set against the codec.
   const double whole = static_cast<double>(subpages_.size()) * disk.speed().nanoseconds_per_byte() /
                        disk.contention().factor();
-  const StoreUse use = room_.store_use();
   return {.disk_time = is_scattered ? disk.speed().time_for(subpages_.size()) : whole,
           .largest_entry = is_scattered ? subpages_.store().largest_entry() : subpages_.size() / 2,
-          .is_memory_scarce = use.stored_bytes > use.memory_bytes / 4,
+          .is_memory_scarce = room_.store_use().is_scarce(),
           .is_forced = disk.compression() == Compression::kAlways};
 }
 

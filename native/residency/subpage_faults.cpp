@@ -1,5 +1,7 @@
 #include "residency/subpage_faults.hpp"
 
+#include <cstring>
+
 namespace ebbtide {
 
 Status SubpageFaults::serve(Page& page, Address address, Access access, Stride& stride,
@@ -37,6 +39,31 @@ Status SubpageFaults::serve(Page& page, Address address, Access access, Stride& 
     if (progress) return status;
     pages_.wait_for_change();
   }
+}
+
+Status SubpageFaults::zero(Page& page, Range part, bool& is_done) {
+  const Range whole = part.inner(subpages_.size());
+  is_done = whole.empty() || subpages_.zero(page, whole);
+  if (is_done) pages_.promises().note_write(part.start);
+  // The ends share their subpages with other blocks.
+  for (Address start = part.start; is_done && start < part.end();) {
+    if (whole.contains(start)) {
+      start = whole.end();
+      continue;
+    }
+    Stride no_stride;
+    Outcome outcome = Outcome::kLoaded;
+    EBBTIDE_TRY(serve(page, start, Access::kWrite, no_stride, outcome));
+    is_done = outcome != Outcome::kNeedsWholePage;
+    if (!is_done) break;
+    // The lock keeps the subpage in memory, so this touch cannot fault.
+    EBBTIDE_TRY(subpages_.reopen(subpages_.id_at(page, start), Access::kWrite));
+    const Address end =
+        std::min(round_down(start, subpages_.size()) + subpages_.size(), part.end());
+    std::memset(bytes_at(start), 0, end - start);
+    start = end;
+  }
+  return {};
 }
 
 // False if the page is no longer split, or must be joined for a write to a slot that a fork shares.

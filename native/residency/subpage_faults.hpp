@@ -28,6 +28,8 @@ class SubpageFaults {
         stalls_(stalls) {}
 
   Status serve(Page& page, Address address, Access access, Stride& stride, Outcome& outcome);
+  // Zeroes any part of a split page that is not busy. It is not done if the whole page is needed.
+  Status zero(Page& page, Range part, bool& is_done);
 
  private:
   bool wait_for_subpage(Page& page, Address address, Access access);

@@ -197,7 +197,9 @@ void SubpageLoader::record_hit(const Subpage& subpage, std::size_t count, double
   const CompressedStore& store = subpages_.store();
   const double cost =
       static_cast<double>(count) * packings_.codec_time(store.at(subpage.place[0]).encoding);
-  const bool would_be_resident = subpages_.age(subpage) * subpages_.size() < store.bytes();
+  // A subpage that has never been loaded by itself came with a whole page, which had to go anyway.
+  const bool would_be_resident = (subpage.run != 0 || count > longest_run()) &&
+                                 subpages_.age(subpage) * subpages_.size() < store.bytes();
   policy_.store_share.record_hit(count * subpages_.size(),
                                  would_be_resident ? -cost : disk_time - cost, room_.store_use());
 }

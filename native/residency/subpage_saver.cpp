@@ -58,11 +58,10 @@ Status SubpageSaver::evict(bool& progress) {
   }
   // They are likely to come back in runs as long as before, which share the disk's latency.
   const std::size_t run = run_lengths / items.size();
-  const StoreUse use = room_.store_use();
   const PackingGoal goal{
       .disk_time = disk_.speed().time_for(run * subpages_.size()) / static_cast<double>(run),
       .largest_entry = subpages_.store().largest_entry(),
-      .is_memory_scarce = use.stored_bytes > use.memory_bytes / 4,
+      .is_memory_scarce = room_.store_use().is_scarce(),
       .is_forced = disk_.compression() == Compression::kAlways};
 
   std::size_t removed = 0;

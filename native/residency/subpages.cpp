@@ -127,7 +127,7 @@ void Subpages::make_zeros(SubpageId id) {
 
 bool Subpages::zero(Page& page, Range range) {
   assert(!page.is_busy());
-  if ((range.start | range.size) % size_ != 0 || !disk_.is_private(page.backing)) return false;
+  if (!disk_.is_private(page.backing)) return false;
   forget_freed(page);
   pages_.mark_subpages_changed(page);
   if (!method_->remove(range).ok()) return false;

@@ -59,7 +59,7 @@ class Subpages {
   // For a resident subpage that is not in transit.
   Status reopen(SubpageId id, Access access);
   Status seal(Page& page);
-  // For a page that is not busy. False if the range is not whole subpages, or the slot is shared.
+  // For whole subpages of a page that is not busy. False if it cannot, as when the slot is shared.
   [[nodiscard]] bool zero(Page& page, Range range);
   // Takes a page with no subpage in transit to absent, and forgets what only its subpages held.
   Status drop(Page& page);

@@ -9,7 +9,7 @@ from ebbtide._doctor import disk, drivers, machine
 from ebbtide._doctor.finding import Finding
 from ebbtide._system.disk_speed import DiskSpeed, measure_disk
 from ebbtide._system.spill_dir import choose_spill_dir
-from support import EBBTIDE, GIB, MIB, require, run
+from support import EBBTIDE, GIB, MIB, WITHOUT_TRAPS, require, run
 from support.accelerators import build_fake
 
 TOPICS = [

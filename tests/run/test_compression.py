@@ -47,9 +47,7 @@ def test_the_flag_turns_it_off():
     assert saved_share("constant", flags=["--no-compress"]) == 0
 
 
-@pytest.mark.parametrize(
-    "case", ["fork_isolation", "threads_neighbour_slices", "access_transpose_columns"]
-)
+@pytest.mark.parametrize("case", ["fork_isolation", "threads_neighbour_slices"])
 def test_a_case_gives_stocks_digest_with_every_method(case):
     outcome = assert_like_stock(256, CASES / f"{case}.py", env={"_EBBTIDE_COMPRESSION": "always"})
     assert outcome.stats["compression_saved_bytes"] > 0

@@ -25,7 +25,9 @@ from support.parity import CASES, assert_like_stock, assert_paged, run_within
 BIN = Path(sys.executable).parent
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    "method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.long)]
+)
 def test_a_multiprocessing_pool(method):
     outcome = assert_like_stock(256, CASES / "workers_multiprocessing.py", method)
     assert outcome.stats["processes"] >= 4

@@ -32,6 +32,7 @@ bool serve_in_zone(siginfo_t& info, std::optional<Access> access) {
   const Address address = address_of(info.si_addr);
   const anonymous::Fault fault = anonymous::examine_fault(address, access);
   if (fault == anonymous::Fault::kUnmapped || fault == anonymous::Fault::kProtected) {
+    if (info.si_signo == SIGBUS) return true;  // the page has been joined since, so try again
     info.si_code = fault == anonymous::Fault::kUnmapped ? SEGV_MAPERR : SEGV_ACCERR;
     return false;
   }

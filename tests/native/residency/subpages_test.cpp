@@ -190,6 +190,19 @@ TEST_CASE("part of an evicted page is zeroed without a read" * doctest::skip(kCa
   }
 }
 
+TEST_CASE("any bytes of a split page are zeroed without joining it" * doctest::skip(kCannotSplit)) {
+  SplitBlock split(20, 10, {.method = each_method()});
+  std::mt19937_64 random(1);
+  const std::size_t before = split.pager.read_bytes();
+  for (Address page = split.block.start; page < split.block.end(); page += kPagerPage) {
+    const Range part{page + random() % 4000 * kWord, (1 + random() % 3000) * kWord};
+    REQUIRE(split.pager.engine.zero(part).ok());
+    std::fill_n(&split.word_at(part.start), part.size / kWord, 0);
+  }
+  CHECK(split.pager.read_bytes() - before < split.block.size / 3);
+  CHECK(split.holds_all());
+}
+
 TEST_CASE("both sides of a fork go on in subpages, each with its own contents" *
           doctest::skip(kCannotSplit)) {
   SplitBlock split(64, 60, {.method = each_method(), .compression = Compression::kAlways});
