@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import mmap
 import tempfile
 import time
 
@@ -18,7 +19,11 @@ if args.mapped is None:
     table = np.empty((SIDE, SIDE), np.uint64)
 else:
     with tempfile.TemporaryFile(dir=args.mapped) as file:
-        table = np.asarray(np.memmap(file, np.uint64, "w+", shape=(SIDE, SIDE)))
+        file.truncate(SIDE * SIDE * 8)
+        mapping = mmap.mmap(file.fileno(), 0)
+    # Otherwise each miss reads as far ahead as the disk is set to, and takes many times longer.
+    mapping.madvise(mmap.MADV_RANDOM)
+    table = np.frombuffer(mapping, np.uint64).reshape(SIDE, SIDE)
 rng = np.random.default_rng(0)
 for row in table:
     row[:] = rng.bit_generator.random_raw(SIDE)

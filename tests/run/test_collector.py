@@ -1,4 +1,4 @@
-"""Full collections are rarer while a process pages, and nothing else about the collector changes."""
+"""Full collections are rarer while a process pages. Nothing else about the collector changes."""
 
 import sys
 

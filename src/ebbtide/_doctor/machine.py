@@ -23,7 +23,7 @@ _COMPATIBLE_ALLOCATORS = re.compile("jemalloc|tcmalloc|mimalloc")
 _SUBPAGE_METHODS = {
     _core.SubpageMethod.USERFAULTFD: "by userfaultfd",
     _core.SubpageMethod.GUARDS: "by guard markers, since userfaultfd is not available",
-    _core.SubpageMethod.MAPPINGS: "by mappings, since userfaultfd and guard markers are not available",
+    _core.SubpageMethod.MAPPINGS: "by mappings, since no better method is available",
 }
 _MALLOC_TOOLS = re.compile(r"lib[ahlt]san|libhwasan|heaptrack|memray|tbbmalloc_proxy|hugetlbfs")
 

@@ -32,7 +32,7 @@ def page_size_for(budget: int) -> int:
 
 
 def mapped_subpages_for(budget: int, page_size: int) -> tuple[int, int]:
-    """For subpages that take mappings, returns their size and how many whole pages leave room for."""
+    """Returns the size of subpages that take mappings, and how many there is room for."""
     spare = mapping_limit() - 2 * budget // page_size - _PROGRAM_MAPPINGS
     max_count = max(spare // 2, 0)
     size = os.sysconf("SC_PAGE_SIZE")
