@@ -60,7 +60,7 @@ class Backend {
   virtual void hold_spare_mappings() {}
   virtual void release_spare_mappings() {}
 
-  // Called once, when a page is first to be split. Null if pages cannot be.
+  // Called when a page is first to be split. Null if pages cannot be.
   virtual SubpageBackend* start_subpages() { return nullptr; }
   // Readies an absent page for its subpages. If this fails, the page is as it was.
   virtual Status open_for_subpages(Address, SubpageBackend&) { return {Failure::kMapping}; }

@@ -6,7 +6,9 @@ namespace ebbtide {
 
 void Splitter::split_if_due(Page& page) {
   assert(page.state() == State::kParked);
-  if (config_.max_split_pages == 0 || is_refused_ || pages_.is_forking() || page.is_pinned())
+  constexpr int kMaxRefusals = 16;  // each has cost a page's worth of work
+  if (config_.max_split_pages == 0 || refusals_ >= kMaxRefusals || pages_.is_forking() ||
+      page.is_pinned())
     return;
   DiskTier& disk = storage_.disk();
   const bool scattered = is_scattered(page);
@@ -43,10 +45,9 @@ void Splitter::split_if_due(Page& page) {
   pages_.mark_split(page, split);
 }
 
-// Only a lack of mappings may pass.
 bool Splitter::open_page(const Page& page) {
   const Status status = backend_.open_for_subpages(pages_.address(page), subpages_.method());
-  is_refused_ = is_refused_ || (!status.ok() && status.error != ENOMEM);
+  refusals_ = status.ok() ? 0 : refusals_ + 1;
   return status.ok();
 }
 

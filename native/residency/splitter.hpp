@@ -49,7 +49,7 @@ class Splitter {
   SubpageRoom& room_;
   BatchPool& batches_;
   PackingChoice& packings_;
-  bool is_refused_ = false;
+  int refusals_ = 0;  // in a row, by the backend
   std::size_t evictions_ = 0;
   std::size_t untried_evictions_ = 0;  // to let pass before the next trial of a whole page
   std::size_t failed_trials_ = 0;

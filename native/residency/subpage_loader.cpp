@@ -71,7 +71,8 @@ bool SubpageLoader::continues_whole_page(const Page& page, SubpageId id, int ste
   const PageIndex earlier = pages_.index(page) + step;
   return table.index_in_page(id) == (step < 0 ? 0 : table.per_page() - 1) &&
          policy_.sparse_access.was_last_read_whole() &&
-         policy_.replacement.was_just_touched(earlier) && pages_[earlier].has_frame();
+         policy_.replacement.was_just_touched(earlier) && pages_[earlier].has_frame() &&
+         pages_[earlier].history.is_read_through;
 }
 
 // How many subpages the disk can transfer in the time that it takes to begin.

@@ -65,10 +65,11 @@ std::size_t SubpageRoom::max_frames() const {
 bool SubpageRoom::may_take_frame() const {
   const std::size_t held = subpages_.resident() + free();
   if (held >= max_by_mappings() || frames_.subpage_frames() >= max_frames()) return false;
-  return held < kFewest || !is_idler_than_pages(1);
+  return held < kFewest || !is_idler_than_pages(2);
 }
 
 // Compares the next victims: the oldest subpage's page, and the idlest of the hot whole pages.
+// Subpages use their memory better, so they win where both are used in one loop.
 bool SubpageRoom::is_idler_than_pages(std::size_t factor) const {
   SubpageTable& table = subpages_.table();
   if (table.oldest() == SubpageTable::kNone) return false;
@@ -86,7 +87,7 @@ void SubpageRoom::take_or_leave(Frame frame) {
 }
 
 bool SubpageRoom::should_yield() const {
-  return frames_.subpage_frames() != 0 && (has_surplus() || is_idler_than_pages(2) ||
+  return frames_.subpage_frames() != 0 && (has_surplus() || is_idler_than_pages(3) ||
                                            disk_.is_nearly_full() || holds_too_many_frames());
 }
 

@@ -5,7 +5,7 @@
 namespace ebbtide {
 
 bool Subpages::start() {
-  if (std::exchange(has_tried_to_start_, true)) return method_ != nullptr;
+  if (method_ != nullptr) return true;
   SubpageBackend* method = config_.max_split_pages != 0 ? backend_.start_subpages() : nullptr;
   if (method == nullptr) return false;
   const SubpageTraits traits = method->traits();

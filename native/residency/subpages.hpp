@@ -20,7 +20,7 @@ class Subpages {
  public:
   Subpages(const ResidencyConfig& config, Pages& pages, DiskTier& disk, Backend& backend)
       : config_(config), pages_(pages), disk_(disk), backend_(backend) {}
-  // False if pages cannot be split. Nothing is set up until the first call.
+  // False if pages cannot be split now. Nothing is set up until the first call.
   bool start();
   const char* check();
 
@@ -74,7 +74,6 @@ class Subpages {
   Pages& pages_;
   DiskTier& disk_;
   Backend& backend_;
-  bool has_tried_to_start_ = false;
   SubpageBackend* method_ = nullptr;
   SubpageTraits traits_{};
   std::size_t size_ = kChecksumBlock;

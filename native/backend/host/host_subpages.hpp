@@ -17,7 +17,7 @@ class HostSubpages {
   void reopen_in_child();
 
   SubpageMethod method() const { return method_; }
-  // Call it once, before the first split. The method may still change for the worse here.
+  // Call it before the first split. The method may still change for the worse here.
   SubpageBackend& start();
   Descriptor& descriptor() { return file_; }
 

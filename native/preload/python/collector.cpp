@@ -2,7 +2,6 @@
 
 #include <atomic>
 
-#include "preload/engine/arena.hpp"
 #include "preload/python/layouts.hpp"
 #include "preload/python/stack.hpp"
 
@@ -21,7 +20,7 @@ std::int64_t* find_count() {
   const PythonLayout* layout = running_layout();
   if (layout == nullptr || layout->minor_version > 13 || layout->object_head != 16) return nullptr;
   std::int64_t* const words = PyInterpreterState_Main();
-  if (words == nullptr || is_managed(words)) return nullptr;
+  if (words == nullptr) return nullptr;
   for (std::size_t at = kGenerationsWords; at < kWordsToSearch; ++at) {
     if (static_cast<Address>(words[at]) == address_of(&words[at - kGenerationsWords])) {
       return &words[at + kWordsToCount];

@@ -26,7 +26,7 @@ bool each_page_holds(Toucher& toucher, Range range) {
 bool walk_until_split(Pager& pager, Toucher& toucher, Range range) {
   for (int pass = 0; pass < 400; ++pass) {
     const std::size_t before = pager.read_bytes();
-    if (!each_page_holds(toucher, range)) return false;
+    REQUIRE(each_page_holds(toucher, range));
     if (pager.read_bytes() == before) return true;
   }
   return false;
