@@ -14,7 +14,10 @@ void Splitter::split_if_due(Page& page) {
   const bool scattered = is_scattered(page);
   if (!scattered) {
     if (!page.is_dirty() || disk.codecs() == nullptr) return;
-    if (untried_evictions_ != 0 && untried_evictions_-- != 0) return;
+    if (untried_evictions_ != 0) {
+      --untried_evictions_;
+      return;
+    }
   }
   if (!subpages_.start() || !batches_.open() || !room_.may_split_another() ||
       !backend_.may_split(pages_.address(page)) || (!scattered && !may_store_page())) {

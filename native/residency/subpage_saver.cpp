@@ -136,7 +136,8 @@ Status SubpageSaver::save_and_remove(SubpageTransfer& transfer, SubpageBatch& ba
 // The store gives up one page's subpages at a time, so that neighbours are written together.
 Status SubpageSaver::spill(bool& progress) {
   const std::optional<Split> split = is_spilling_ ? std::nullopt : choose_to_spill();
-  SubpageBatch* batch = split ? batches_.take_for_saving() : nullptr;
+  if (!split) return {};
+  SubpageBatch* batch = batches_.take_for_saving();
   if (batch == nullptr) return {};
   SubpageTable& table = subpages_.table();
   SubpageTransfer transfer(batches_, *batch, pages_, subpages_, true);
