@@ -14,7 +14,14 @@ std::size_t page_size() { return getauxval(AT_PAGESZ); }
 std::size_t huge_page_size() { return page_size() * (page_size() / sizeof(Address)); }
 
 long map(Range range, int protection, int flags, int descriptor, off_t offset) {
-  return call(SYS_mmap, range.start, range.size, protection, flags, descriptor, offset);
+  const long start = call(SYS_mmap, range.start, range.size, protection, flags, descriptor, offset);
+#ifdef __SANITIZE_THREAD__
+  // Only libc's call makes the sanitizer forget what other threads once did at these addresses.
+  if (start >= 0 && range.start == 0 && descriptor < 0) {
+    mmap(bytes_at(start), range.size, protection, flags | MAP_FIXED, -1, 0);
+  }
+#endif
+  return start;
 }
 
 long map_zeros_over(Range range, int protection) {
