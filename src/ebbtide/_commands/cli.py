@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ebbtide import __version__
-from ebbtide._commands import doctor, export, kernel, replay, report, run
+from ebbtide._commands import budget, doctor, export, kernel, replay, report, run, top
 
 app = typer.Typer(
     add_completion=False,
@@ -14,6 +14,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=run.ProgramCommand)(run.run)
+app.command()(top.top)
+app.command()(budget.budget)
 app.command()(report.report)
 app.command()(replay.replay)
 app.command()(export.export)

@@ -4,6 +4,7 @@ This is a program of its own, and imports nothing heavy: its memory counts again
 """
 
 import contextlib
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -11,15 +12,21 @@ from pathlib import Path
 
 from ebbtide._base.console import EXIT_USAGE, Console, UsageError
 from ebbtide._base.sizes import format_size
+from ebbtide._core import JOB_VARIABLE
 from ebbtide._launcher.child import Child, exit_like, replace_launcher
+from ebbtide._launcher.control import Control
+from ebbtide._launcher.control_socket import ControlSocket
 from ebbtide._launcher.descriptors import (
     inheritable_descriptors,
     release_descriptors,
     reserve_standard_descriptors,
 )
+from ebbtide._launcher.farewell import say_farewell
 from ebbtide._launcher.job import Job
 from ebbtide._launcher.journals import Journals
+from ebbtide._launcher.kept_console import KeptConsole
 from ebbtide._launcher.monitor import Monitor
+from ebbtide._launcher.moving_budget import MovingBudget
 from ebbtide._launcher.preload import find_preload_library, inherited_environment, with_preload
 from ebbtide._launcher.settings import Settings
 from ebbtide._launcher.stats_file import StatsFile
@@ -37,7 +44,7 @@ EXIT_NOT_FOUND = 127
 def main() -> None:
     """The arguments are the settings, and then the command."""
     settings = Settings.from_json(sys.argv[1])
-    console = Console(settings.quiet)
+    console = KeptConsole(settings.quiet)
     if (outer := enclosing_budget()) is not None and outer <= settings.budget:
         exit_like(_run_in_enclosing_job(sys.argv[2:], outer, console))
     reserve_standard_descriptors()
@@ -64,7 +71,7 @@ def _run_in_enclosing_job(command: Sequence[str], budget: int, console: Console)
         return _report_unstartable(command[0], error, console)
 
 
-def _launch(command: Sequence[str], settings: Settings, console: Console) -> int:
+def _launch(command: Sequence[str], settings: Settings, console: KeptConsole) -> int:
     """Returns the job's exit status, or minus the signal that ended it."""
     descriptors = inheritable_descriptors()
     environment = with_preload(inherited_environment(), find_preload_library())
@@ -84,19 +91,29 @@ def _launch(command: Sequence[str], settings: Settings, console: Console) -> int
             console=console,
         )
         journals = Journals(job, _open_trace(command, settings, job, console))
+        socket = ControlSocket(job.environment[JOB_VARIABLE])
+        cleanup.callback(socket.close)
+        budget = MovingBudget(job, monitor, settings.budget_request, cgroup, console)
+        control = Control(
+            socket, job=job, monitor=monitor, budget=budget, console=console, command=command
+        )
         try:
             child = Child(command, environment | job.environment)
         except OSError as error:
             return _report_unstartable(command[0], error, console)
         cleanup.callback(child.close)
+        child.wake_on(socket.fileno())
         release_descriptors(descriptors)
         if settings.stats_path is not None:
             stats_file = StatsFile(Path(settings.stats_path), console)
             cleanup.enter_context(stats_file.kept_current(monitor.snapshot))
         with StatusLine(quiet=settings.quiet) as line:
-            status = supervise(job, child, monitor, journals, line, spared_pids)
+            status = supervise(job, child, monitor, journals, control, line, console, spared_pids)
         monitor.finish(status)
         journals.finish(monitor.snapshot())
+        if settings.farewell and console.failures and (job.stopped or status == -signal.SIGKILL):
+            control.read_last_notes()
+            say_farewell(settings.farewell, console.failures, control.note)
         return status
 
 

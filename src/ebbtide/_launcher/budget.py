@@ -1,28 +1,45 @@
 """Turns what the user asked for into the job's budget."""
 
+import resource
+from typing import NamedTuple
+
 from ebbtide._base.console import Console, UsageError
+from ebbtide._base.procfs import PROC, read_meminfo, read_text
 from ebbtide._base.sizes import MIB, format_size, parse_size
+from ebbtide._system.geometry import max_frames
 from ebbtide._system.limits import MemoryLimits
 from ebbtide._system.nesting import enclosing_budget
 
 SMALLEST_BUDGET = 64 * MIB
 
+_SPACE_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE)
+_STRICT_OVERCOMMIT = "2"
 
-def choose_budget(request: str | None, option: str, limits: MemoryLimits, console: Console) -> int:
-    """`option` is the flag or variable that `request` came from."""
+
+class BudgetRange(NamedTuple):
+    default: int  # a percentage is of this
+    default_name: str
+    ceiling: int
+    ceiling_name: str
+
+
+def budget_range(limits: MemoryLimits) -> BudgetRange:
     if limits.cgroup is not None:
         default = ceiling = limits.cgroup.limit
         default_name = ceiling_name = f"the memory limit of cgroup {limits.cgroup.directory}"
     else:
         default, default_name = limits.available, "the available memory"
         ceiling, ceiling_name = limits.installed, "the machine's memory"
-    if (outer := enclosing_budget()) is not None:
-        default = outer
+    return BudgetRange(enclosing_budget() or default, default_name, ceiling, ceiling_name)
 
+
+def choose_budget(request: str | None, option: str, limits: MemoryLimits, console: Console) -> int:
+    """`option` is the flag or variable that `request` came from."""
+    default, default_name, ceiling, ceiling_name = budget_range(limits)
     if request is None:
         _require_room(default, default_name)
         return default
-    budget = _parse_budget(request, option, default)
+    budget = parse_budget(request, option, default)
     if budget <= ceiling:
         return budget
     _require_room(ceiling, ceiling_name)
@@ -32,7 +49,20 @@ def choose_budget(request: str | None, option: str, limits: MemoryLimits, consol
     return ceiling
 
 
-def _parse_budget(request: str, option: str, whole: int) -> int:
+def max_budget_for(budget: int, page_size: int) -> int:
+    """How far a job that starts with this budget can be raised.
+
+    The engine's tables are sized for it. They take no memory until they are used, but they do take
+    addresses and file length, so a job whose use of those is limited gets none to spare.
+    """
+    limits = {resource.getrlimit(kind)[0] for kind in _SPACE_LIMITS}
+    overcommit = read_text(PROC / "sys/vm/overcommit_memory").strip()
+    if limits != {resource.RLIM_INFINITY} or overcommit == _STRICT_OVERCOMMIT:
+        return budget
+    return max(budget, min(read_meminfo().total, max_frames() * page_size))
+
+
+def parse_budget(request: str, option: str, whole: int) -> int:
     try:
         budget = parse_size(request, whole=whole)
     except ValueError as error:

@@ -17,6 +17,8 @@ class Settings:
     numa_node: int | None = None
     trace_path: str | None = None
     compress: bool = True
+    budget_request: str | None = None  # as the user wrote it
+    farewell: list[str] | None = None  # the command for `say_farewell`
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

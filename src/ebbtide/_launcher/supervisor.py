@@ -9,6 +9,7 @@ from collections.abc import Set
 from ebbtide._base.console import Console
 from ebbtide._core import STOPPED_STATUS
 from ebbtide._launcher.child import Child
+from ebbtide._launcher.control import Control
 from ebbtide._launcher.job import Job
 from ebbtide._launcher.journals import Journals
 from ebbtide._launcher.monitor import Monitor
@@ -25,7 +26,9 @@ def supervise(
     child: Child,
     monitor: Monitor,
     journals: Journals,
+    control: Control,
     line: StatusLine,
+    console: Console,
     spared_pids: Set[int],
 ) -> int:
     """Returns the job's exit status, or minus the signal that ended it."""
@@ -36,10 +39,11 @@ def supervise(
         if time.monotonic() >= next_survey:
             next_survey = job.survey() + time.monotonic()
             line.update(monitor.observe())
+        control.serve()
         pause = min(journals.poll(), next_survey - time.monotonic())
         child.relay_signals(max(pause, _MIN_RELAY_SECONDS), before_suspending=line.hide)
     line.hide()
-    Console().stopped(job.stop_reason)
+    console.stopped(job.stop_reason)
     _kill_job(job, child, spared_pids)
     return STOPPED_STATUS
 
