@@ -1,4 +1,8 @@
-"""A tensor memory manager: a program runs in the memory it has, not the memory it asks for."""
+"""A tensor memory manager: a program runs in the memory it has, not the memory it asks for.
+
+PYTEST_DONT_REWRITE
+"""
+# That word keeps pytest from warning if this package was imported before it loads the plug-in.
 
 __version__ = "0.1.0"
 
@@ -7,6 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ebbtide import cupy as cupy
     from ebbtide import export as export
+    from ebbtide import job as job
     from ebbtide import mindspore as mindspore
     from ebbtide import numa as numa
     from ebbtide import numpy as numpy
@@ -19,6 +24,7 @@ if TYPE_CHECKING:
     from ebbtide._library.schedule import Schedule, Step
     from ebbtide._library.schedule_replay import Replay
     from ebbtide._library.streams import Event, Stream
+    from ebbtide._restart.ensure import ensure
 
 __all__ = [
     "AlreadyAllocated",
@@ -38,6 +44,7 @@ __all__ = [
     "Step",
     "Stream",
     "__version__",
+    "ensure",
 ]
 
 _DEFINING_MODULES = {
@@ -57,8 +64,10 @@ _DEFINING_MODULES = {
     "Stats": "_base.totals",
     "Step": "_library.schedule",
     "Stream": "_library.streams",
+    "ensure": "_restart.ensure",
+    "load_ipython_extension": "_notebook.magic",  # for `%load_ext ebbtide`
 }
-_PUBLIC_MODULES = ("cupy", "export", "mindspore", "numa", "numpy", "torch")
+_PUBLIC_MODULES = ("cupy", "export", "job", "mindspore", "numa", "numpy", "torch")
 
 if not TYPE_CHECKING:
 
@@ -76,7 +85,7 @@ if not TYPE_CHECKING:
 
     def __dir__() -> list[str]:
         # Tools load each name that is listed, so the modules that need a framework are left out.
-        return [*__all__, "numa", "numpy"]
+        return [*__all__, "job", "numa", "numpy"]
 
 
 del TYPE_CHECKING

@@ -1,0 +1,1 @@
+"""Starts the running program again, under the launcher."""
