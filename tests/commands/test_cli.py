@@ -79,8 +79,8 @@ def test_a_command_that_cannot_start_fails_as_in_a_shell(command, status, reason
     assert (outcome.status, outcome.stderr) == (status, f"ebbtide: error: {command}: {reason}\n")
 
 
-def test_a_command_mistaken_for_a_script_gets_a_hint(tmp_path):
-    assert "put -- before it" in run_ebbtide("sh", cwd=tmp_path).stderr
+def test_a_command_that_is_not_installed_gets_a_hint(tmp_path):
+    assert "neither a script nor a command" in run_ebbtide("pytset", cwd=tmp_path).stderr
 
 
 @pytest.mark.parametrize(

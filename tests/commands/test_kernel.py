@@ -1,8 +1,13 @@
 """`ebbtide kernel install`, and the real kernel that it adds."""
 
+import contextlib
 import json
 import sys
+import sysconfig
+import venv
+from pathlib import Path
 
+import ipykernel
 import pytest
 from jupyter_client.manager import start_new_kernel
 
@@ -69,6 +74,74 @@ def test_a_kernel_pages_survives_an_interrupt_and_shuts_down(monkeypatch, tmp_pa
     assert figures["exit_status"] == 0
 
 
+@contextlib.contextmanager
+def running_kernel(**options):
+    manager, client = start_new_kernel(TIMEOUT_SECONDS, kernel_name="ebbtide", **options)
+    try:
+        yield client
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def wait_for_output(client, cell, kind):
+    """Returns the first output of that kind that the cell gets, whether or not the cell ends."""
+    request = client.execute(cell)
+    while True:
+        message = client.get_iopub_msg(timeout=TIMEOUT_SECONDS)
+        if (message["msg_type"], message["parent_header"].get("msg_id")) == (kind, request):
+            return message["content"]
+
+
+def test_a_notebook_has_its_figures_its_budget_and_its_warnings(tmp_path):
+    install("--budget", "256M").succeeded()
+    (tmp_path / "zmq.py").write_text("raise SystemExit('the kernel imported a file of the user')")
+    with running_kernel(cwd=tmp_path) as client:
+        assert "in a budget of 256 MiB" in execute(client, "%ebbtide")[1]
+        assert "in a budget of 200 MiB" in execute(client, "%ebbtide budget 200M")[1]
+        assert "'lots' is not a size" in execute(client, "%ebbtide budget lots")[1]
+        assert "write %ebbtide for" in execute(client, "%ebbtide 4G")[1]
+        assert execute(client, "import ebbtide; ebbtide.ensure('1G')")[0]["status"] == "ok"
+
+        unpageable = "import mmap; m = mmap.mmap(-1, 200 << 20); m[::4096] = bytes(200 << 8)"
+        warning = wait_for_output(client, f"{unpageable}; __import__('time').sleep(600)", "stream")
+        assert warning["name"] == "stderr"
+        assert warning["text"].startswith("ebbtide: warning: ")
+        assert "%ebbtide budget SIZE" in warning["text"]
+
+
+def test_a_kernel_in_another_environment_says_why_it_was_stopped(tmp_path):
+    # The environment borrows ipykernel. An editable install of ebbtide does not come with it.
+    venv.create(environment := tmp_path / "their env", symlinks=True)
+    packages = sysconfig.get_path("purelib", "venv", {"base": environment})
+    Path(packages, "borrowed.pth").write_text(str(Path(ipykernel.__file__).parents[1]))
+    Path(packages, "ebbtide.py").write_text("whose = 'theirs'")
+    install("--budget=200M", "--spill-limit=8M", "--python", environment).succeeded()
+    with running_kernel() as client:
+        cell = "import sys, ebbtide; print(sys.prefix, ebbtide.whose)"
+        assert execute(client, cell)[1] == f"{environment} theirs\n"
+        assert "in a budget of 200 MiB" in execute(client, "%ebbtide")[1]
+        overflow = """
+            import ctypes
+            calloc = ctypes.CDLL(None).calloc
+            calloc.restype = ctypes.c_void_p
+            ctypes.memset(calloc(400 << 20, 1), 1, 400 << 20)
+        """
+        (line,) = wait_for_output(client, overflow, "error")["traceback"]
+        assert line.startswith("ebbtide: stopped: the spill file")
+
+
+def test_a_plain_kernel_is_told_how_to_get_a_budget():
+    manager, client = start_new_kernel(TIMEOUT_SECONDS)
+    try:
+        reply, _ = execute(client, "import ebbtide; ebbtide.ensure('1G')")
+        assert "ebbtide kernel install" in reply["evalue"]
+        assert "ebbtide kernel install" in execute(client, "%load_ext ebbtide\n%ebbtide")[1]
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
 def test_a_kernel_ends_when_its_server_is_killed():
     install("--budget", "256M").succeeded()
     server = code(f"""
@@ -103,6 +176,8 @@ def test_installing_again_replaces_only_our_own_kernel(tmp_path):
         (["--budget", "lots"], "'lots' is not a size"),
         (["--name", ".."], "will not do for Jupyter"),
         (["--prefix", "/dev/null"], "cannot install in /dev/null"),
+        (["--python", "no/such/python"], "there is no Python at no/such/python"),
+        (["--python", "true"], "is not a working Python 3.11"),
     ],
 )
 def test_a_bad_option_installs_nothing(tmp_path, flags, cause):

@@ -1,12 +1,15 @@
 """`ebbtide kernel install`."""
 
 import os
+import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ebbtide._base.console import Console, printable
+from ebbtide._base.console import Console, UsageError, printable
+from ebbtide._commands.environments import install_command, users_python
 from ebbtide._commands.options import Budget, SpillDir, SpillLimit, origin, refusing_bad_usage
 from ebbtide._launcher.budget import choose_budget
 from ebbtide._system.limits import detect_limits
@@ -29,12 +32,20 @@ def install(
         typer.Option(
             metavar="DIR",
             show_default="your own Jupyter directory",
-            help="Install into this environment instead.",
+            help="Put the kernel's spec in this environment instead.",
+        ),
+    ] = None,
+    python: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            show_default="the Python that ebbtide is installed in",
+            help="The interpreter or environment that has your packages and ipykernel.",
         ),
     ] = None,
 ) -> None:
-    """Add a Jupyter kernel that runs this Python under `ebbtide run`."""
-    from ebbtide._notebook.spec import install_kernel
+    """Add a Jupyter kernel that runs under `ebbtide run`."""
+    from ebbtide._notebook.spec import MissingIpykernel, find_python, install_kernel
 
     with refusing_bad_usage():
         # The options are checked here but resolved at each start, which may be on another machine.
@@ -48,5 +59,16 @@ def install(
         }
         flags = [word for flag, value in options.items() if value for word in (flag, value)]
         title = f"Python ({name}, {budget.strip()})" if budget else f"Python ({name})"
-        folder = install_kernel(name, title, flags, prefix)
+        interpreter = sys.executable if python is None else find_python(python)
+        theirs = users_python() if python is None else None
+        hint = theirs and f"for your packages, add --python {shlex.quote(theirs)}"
+        try:
+            folder = install_kernel(name, title, flags, prefix, interpreter)
+        except MissingIpykernel:
+            remedy = f"run: {install_command(interpreter, 'ipykernel')}"
+            raise UsageError(
+                f"{interpreter} has no ipykernel; {f'{hint}, or ' if hint else ''}{remedy}"
+            ) from None
+    if hint:
+        Console().notice(f"the kernel runs on ebbtide's own Python, in {sys.prefix}; {hint}")
     print(printable(f'Installed "{title}" in {folder}'))

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import sys
 from collections.abc import Collection
 from typing import Annotated, Any, NoReturn
@@ -12,16 +11,17 @@ from typer.core import TyperCommand, TyperOption
 
 from ebbtide._base.console import Console, UsageError
 from ebbtide._commands.options import Budget, Numa, SpillDir, SpillLimit, origin, refusing_bad_usage
+from ebbtide._commands.program import PROGRAM_FORMS, command_for
 from ebbtide._launcher.budget import choose_budget
 from ebbtide._launcher.preload import inherited_environment
 from ebbtide._launcher.settings import Settings
 from ebbtide._launcher.stats_file import choose_stats_path
+from ebbtide._notebook.names import farewell_command
 from ebbtide._system.limits import detect_limits
 from ebbtide._system.numa_nodes import choose_numa_node
 from ebbtide._system.spill_dir import choose_spill_dir, choose_spill_limit
 
 _PROGRAM = "ebbtide.program"
-_PROGRAM_FORMS = "(SCRIPT | -m MODULE | -c CODE | -- COMMAND) [ARGS]..."
 
 
 class ProgramCommand(TyperCommand):
@@ -40,7 +40,7 @@ class ProgramCommand(TyperCommand):
         return super().parse_args(ctx, args[:start])
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), _PROGRAM_FORMS]
+        return [*super().collect_usage_pieces(ctx), PROGRAM_FORMS]
 
 
 def _program_start(args: list[str], options_with_value: Collection[str]) -> int:
@@ -97,7 +97,7 @@ def run(
     """
     console = Console(quiet)
     with refusing_bad_usage():
-        command = _command(context.meta[_PROGRAM], console)
+        command = command_for(context.meta[_PROGRAM], console)
         directory = choose_spill_dir(spill_dir, origin(context, "spill_dir"))
         settings = Settings(
             budget=choose_budget(budget, origin(context, "budget"), detect_limits(), console),
@@ -109,6 +109,8 @@ def run(
             compress=not no_compress,
             trace_path=_choose_trace_path(trace, origin(context, "trace")),
             numa_node=choose_numa_node(numa, origin(context, "numa")),
+            budget_request=budget,
+            farewell=farewell_command(command),
         )
         if settings.trace_path is not None and settings.trace_path == settings.stats_path:
             raise UsageError(f"the trace and the stats cannot both go to {trace}; name two files")
@@ -133,16 +135,3 @@ def _become_launcher(settings: Settings, command: list[str]) -> NoReturn:
     """Executes a fresh interpreter, which gives the job back the 10 MiB that Typer holds."""
     launcher = [sys.executable, "-P", "-m", "ebbtide._launcher", settings.to_json()]
     os.execve(sys.executable, launcher + command, inherited_environment())
-
-
-def _command(program: list[str], console: Console) -> list[str]:
-    if program in ([], ["--"], ["-m"], ["-c"]):
-        raise UsageError(f"nothing to run; write: ebbtide run [OPTIONS] {_PROGRAM_FORMS}")
-    first = program[0]
-    if first == "--":
-        return program[1:]
-    if not os.path.exists(first) and shutil.which(first):
-        console.notice(
-            f"{first} is taken for a Python script; to run the command, put -- before it"
-        )
-    return [sys.executable, *program]

@@ -1,31 +1,34 @@
-"""Runs ipykernel, and ends it when the Jupyter server, which is the launcher's parent, ends.
+"""The program that installed kernel specs run under the launcher. They name it, so it cannot move.
 
-Installed kernel specs name this module, so it cannot move.
+Its arguments are `[--python INTERPRETER] IPYKERNEL_ARGUMENTS... [--farewell]`.
 """
 
 import os
-import runpy
-import threading
-import time
+import sys
 
-from ebbtide._base.procfs import PROC, read_counter
-
-
-def _launchers_parent() -> int | None:
-    return read_counter(PROC / str(os.getppid()) / "status", "PPid")
-
-
-def _end_with(server: int) -> None:
-    while _launchers_parent() in (server, None):
-        time.sleep(1)
-    os._exit(1)
+_BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap.py")
 
 
 def main() -> None:
-    server = _launchers_parent()
-    if server is not None and str(server) == os.environ.get("JPY_PARENT_PID"):
-        threading.Thread(target=_end_with, args=(server,), daemon=True).start()
-    runpy.run_module("ipykernel_launcher", run_name="__main__", alter_sys=True)
+    if sys.argv[1:2] == ["--python"]:
+        _continue_in(sys.argv[2], sys.argv[3:])
+    # A notebook's own files must not shadow what the kernel imports. IPython puts this back.
+    if sys.path[0] in ("", os.getcwd()):
+        del sys.path[0]
+    from ebbtide._notebook import kernel_app
+
+    kernel_app.main()
+
+
+def _continue_in(python: str, arguments: list[str]) -> None:
+    try:
+        # The debugger cannot stop in frozen modules.
+        os.execv(python, [python, "-Xfrozen_modules=off", _BOOTSTRAP, *arguments])
+    except OSError as error:
+        sys.exit(
+            f"ebbtide: error: cannot start {python!r}: {error.strerror}; "
+            "run `ebbtide kernel install --python` again"
+        )
 
 
 if __name__ == "__main__":
