@@ -1,7 +1,8 @@
 """Every snippet of the README and of docs/ runs, or is checked as far as this machine allows.
 
 A page's `sh` and `python` blocks run in order in one scratch directory, and its `python` blocks
-form one script. Words after the language change that:
+form one script. An `ipython` block is a cell for the kernel that the page has installed. Words
+after the language change that:
 
     file=NAME    the block is saved under that name, and not run
     needs=WHAT   it needs hardware, a cluster, a network or minutes, so it is only checked
@@ -30,7 +31,8 @@ from support import ROOT, run, run_stock
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
-LANGUAGES = {"sh", "python", "text", "json", "toml", "yaml", "dockerfile", "ini", "c", "mermaid"}
+LANGUAGES = {"sh", "python", "ipython"}
+LANGUAGES |= {"text", "json", "toml", "yaml", "dockerfile", "ini", "c", "mermaid"}
 CLI = typer.main.get_command(app)
 # For pages that speak of a train.py without showing one.
 TRAIN_PY = """
@@ -93,6 +95,7 @@ def check_options(words):
     while hasattr(command, "commands") and not words[0].startswith("-"):
         command, words = command.commands[words[0]], words[1:]
     if not {"--help", "--version"} & set(words):
+        words = ["1" if word == "$!" else word for word in words]
         command.make_context("ebbtide", words)
 
 
@@ -155,8 +158,11 @@ def test_snippets_run(page, tmp_path):
     for folder in ("examples", "benchmarks"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     (tmp_path / "train.py").write_text(TRAIN_PY)
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/.venv").symlink_to(sys.prefix)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    options = {"cwd": tmp_path, "env": {"PATH": path, "JUPYTER_DATA_DIR": str(tmp_path)}}
+    own_directories = dict.fromkeys(["JUPYTER_DATA_DIR", "IPYTHONDIR"], str(tmp_path))
+    options = {"cwd": tmp_path, "env": {"PATH": path, **own_directories}}
 
     runnable = [snippet for snippet in snippets_of(page) if "needs" not in snippet.options]
     script = [each for each in runnable if each.language == "python" and not each.options]
@@ -165,6 +171,8 @@ def test_snippets_run(page, tmp_path):
             (tmp_path / snippet.options["file"]).write_text(snippet.text)
         elif snippet.language == "sh":
             run(["bash", "-exo", "pipefail", "-c", snippet.text], **options).succeeded()
+        elif snippet.language == "ipython":
+            run(["jupyter", "run", "--kernel=ebbtide"], stdin=snippet.text, **options).succeeded()
         elif script and snippet is script[-1]:
             (tmp_path / "snippets.py").write_text(on_their_own_lines(script))
             run_stock("snippets.py", **options).succeeded()
