@@ -90,6 +90,8 @@ void bind_ledger(nb::module_& module) {
              require(status);
            })
       .def("set_budget", &Ledger::set_budget, "budget"_a, "headroom"_a)
+      .def("take_peak_live_bytes",
+           [](Ledger& self) { return self.totals().peak_live_bytes.exchange(self.live_bytes()); })
       .def("fileno", [](Ledger& self) { return self.file().number(); })
       .def("reap", [](Ledger& self) { self.reap(std::nullopt); })
       .def("is_taken", [](Ledger& self,

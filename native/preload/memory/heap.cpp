@@ -283,7 +283,7 @@ void Heap::before_fork() {
 
 void Heap::after_fork_in_child() {
   inherited_forks_ = forks_;
-  live_ = peak_ = 0;
+  live_ = peak_ = trough_ = 0;
   admission_.move_to(residency_.row());
   forget_sites();
 }
@@ -293,8 +293,10 @@ void Heap::add(Range range, Tag tag) {
   residency_.occupancy().occupy(range);
   count(signed_size(range.size), tag);
   allocations_.store(allocations() + 1, std::memory_order_relaxed);
-  if (live_ > peak_) {
-    peak_ = live_;
+  // The launcher can reset the job's peak, so a rise that sets no record is reported too.
+  if (live_ > peak_ || live_ > trough_ + signed_size(kMiB)) {
+    peak_ = std::max(peak_, live_);
+    trough_ = live_;
     raise_to(ledger_.totals().peak_live_bytes, ledger_.live_bytes());
   }
 }
@@ -309,6 +311,7 @@ void Heap::count(std::int64_t bytes, Tag tag) {
   if (is_promised_as_bytes(tag)) admission_.change(bytes);
   if (is_inherited(tag)) return;
   live_ += bytes;
+  trough_ = std::min(trough_, live_);
   residency_.row().live_bytes.store(live_, std::memory_order_relaxed);
 }
 

@@ -100,6 +100,7 @@ class Heap {
   std::uint32_t inherited_forks_ = 0;  // `forks_` when this process began
   std::int64_t live_ = 0;
   std::int64_t peak_ = 0;
+  std::int64_t trough_ = 0;  // of `live_`, since the peak was last reported
   std::atomic<std::uint64_t> allocations_{0};
   std::atomic<bool> journal_is_stuck_{false};
 };

@@ -51,6 +51,10 @@ class Child:
         """The exit status, minus the signal that ended the program, or None while it runs."""
         return self._process.returncode
 
+    def wake_on(self, descriptor: int) -> None:
+        """Makes `relay_signals` return early while the descriptor is readable."""
+        self._signals.wake_on(descriptor)
+
     def relay_signals(
         self, seconds: float, before_suspending: Callable[[], None] = lambda: None
     ) -> None:

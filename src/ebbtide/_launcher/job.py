@@ -10,6 +10,7 @@ from typing import Self
 from ebbtide import _core
 from ebbtide._base.procfs import PROC
 from ebbtide._base.sizes import KIB
+from ebbtide._launcher.budget import max_budget_for
 from ebbtide._launcher.mapping_census import MappingCensus
 from ebbtide._launcher.meter import JobMeter
 from ebbtide._launcher.paused import PausedProcesses
@@ -31,6 +32,7 @@ _DISK_CHECK_SECONDS = 0.5
 @dataclass(frozen=True)
 class JobStats:
     budget_bytes: int
+    peak_budget_bytes: int
     budget_held: bool
     headroom_bytes: int
     job_bytes: int
@@ -38,6 +40,7 @@ class JobStats:
     resident_bytes: int
     unpageable_bytes: int
     peak_unpageable_bytes: int
+    live_bytes: int
     peak_live_bytes: int
     spill_read_bytes: int
     spill_written_bytes: int
@@ -74,11 +77,11 @@ class Job:
         os.ftruncate(self._journals, self.journal_count * _core.JOURNAL_BYTES)
         self.journals_path = _path_for_children(self._journals)
         settings = _core.JobSettings()
-        settings.max_budget = budget
+        settings.max_budget = self.max_budget = max_budget_for(budget, self.page_size)
         settings.page_size = self.page_size
         settings.rows = _MAX_PROCESSES
         settings.slots = self._slots
-        settings.shares = _SPARE_SHARES + 2 * budget // self.page_size
+        settings.shares = _SPARE_SHARES + 2 * self.max_budget // self.page_size
         settings.numa_node = -1 if numa_node is None else numa_node
         settings.tracing = tracing
         settings.mapped_subpage_size, settings.max_mapped_subpages = geometry.mapped_subpages_for(
@@ -106,6 +109,7 @@ class Job:
         self._paused = PausedProcesses(self._ledger)
         self._disk_checked = -_DISK_CHECK_SECONDS
         self._next_tree_survey = 0.0
+        self._earlier_peak_live_bytes = 0
 
     def __enter__(self) -> Self:
         return self
@@ -131,6 +135,25 @@ class Job:
     @property
     def paging_block_bytes(self) -> int:
         return self._ledger.paging_block_bytes
+
+    @property
+    def spill_capacity(self) -> int:
+        return self._ledger.spill_capacity
+
+    def set_budget(self, budget: int, cgroup: CgroupLimit | None) -> None:
+        """`budget` is at most `max_budget`. Survey the job next."""
+        now = self.stats()
+        self._meter.record.change(budget, job_bytes=now.job_bytes, peak_bytes=now.peak_job_bytes)
+        self._budget, self._headroom = budget, geometry.headroom_for(budget)
+        self._meter.set_budget(budget, self._headroom, cgroup)
+        self._ledger.set_budget(budget, self._headroom)
+        self._next_tree_survey = 0.0
+
+    def take_peak_live_bytes(self) -> int:
+        """The peak since the last call."""
+        peak = self._ledger.take_peak_live_bytes()
+        self._earlier_peak_live_bytes = max(self._earlier_peak_live_bytes, peak)
+        return peak
 
     def is_held(self, row: int) -> bool:
         return self._ledger.is_taken(row)
@@ -193,14 +216,16 @@ class Job:
         peak = max(self._meter.peak_job_bytes, ledger.peak_counted_bytes + self._meter.own_bytes)
         return JobStats(
             budget_bytes=self._budget,
-            budget_held=peak <= self._budget,
+            peak_budget_bytes=self._meter.record.highest,
+            budget_held=self._meter.record.is_held(peak),
             headroom_bytes=self._headroom,
             job_bytes=self._meter.job_bytes,
             peak_job_bytes=peak,
             resident_bytes=ledger.resident_bytes,
             unpageable_bytes=self._meter.unpageable_bytes,
             peak_unpageable_bytes=self._meter.peak_unpageable_bytes,
-            peak_live_bytes=ledger.peak_live_bytes,
+            live_bytes=ledger.live_bytes,
+            peak_live_bytes=max(ledger.peak_live_bytes, self._earlier_peak_live_bytes),
             spill_read_bytes=ledger.spill_read_bytes,
             spill_written_bytes=ledger.spill_written_bytes,
             compression_saved_bytes=ledger.compression_saved_bytes,

@@ -8,6 +8,7 @@ import time
 from ebbtide import _core
 from ebbtide._base.procfs import PROC, read_counter
 from ebbtide._base.sizes import KIB
+from ebbtide._launcher.budget_record import BudgetRecord
 from ebbtide._launcher.code_room import CodeRoom
 from ebbtide._launcher.memory_files import SharedMemoryTally
 from ebbtide._launcher.survey import ProcessTree
@@ -24,17 +25,10 @@ class JobMeter:
         self, ledger: _core.Ledger, budget: int, headroom: int, cgroup: CgroupLimit | None
     ) -> None:
         self._ledger = ledger
-        self._cgroup = cgroup
-        self._slack = 0 if cgroup is None else cgroup.limit - budget
-        # If the budget is nearly the cgroup's limit, the cgroup's counter alone can enforce it. It
-        # is far quicker to read than the process tree.
-        self.cgroup_suffices = cgroup is not None and self._slack <= headroom // 8
-        self._usable_bytes = budget - headroom
-        self._code_room = (
-            None if cgroup is None else CodeRoom(cgroup.cache_misses(), time.monotonic())
-        )
+        self._start_metering(cgroup)
+        self.set_budget(budget, headroom, cgroup)
+        self.record = BudgetRecord(budget)
         self.tree = ProcessTree()
-        self._shared = SharedMemoryTally(self._metered_shared_bytes())
         self._unseen: list[tuple[float, int]] = []
         self._unseen_in_tree = 0
         own = self.tree.measure()
@@ -43,6 +37,22 @@ class JobMeter:
         self.job_bytes = self.peak_job_bytes = self.own_bytes
         self.unpageable_bytes = self.peak_unpageable_bytes = self.own_bytes
         self._latest_unpageable = self.own_bytes
+
+    def set_budget(self, budget: int, headroom: int, cgroup: CgroupLimit | None) -> None:
+        if (cgroup and cgroup.directory) != (self._cgroup and self._cgroup.directory):
+            self._start_metering(cgroup)
+        self._slack = 0 if cgroup is None else cgroup.limit - budget
+        # If the budget is nearly the cgroup's limit, the cgroup's counter alone can enforce it. It
+        # is far quicker to read than the process tree.
+        self.cgroup_suffices = cgroup is not None and self._slack <= headroom // 8
+        self._usable_bytes = budget - headroom
+
+    def _start_metering(self, cgroup: CgroupLimit | None) -> None:
+        self._cgroup = cgroup
+        self._code_room = (
+            None if cgroup is None else CodeRoom(cgroup.cache_misses(), time.monotonic())
+        )
+        self._shared = SharedMemoryTally(self._metered_shared_bytes())
 
     def read_cgroup(self) -> None:
         self._ledger.begin_survey()
@@ -118,6 +128,7 @@ class JobMeter:
         Processes are read one after another, so a single survey can count memory twice.
         """
         self.peak_job_bytes = max(self.peak_job_bytes, min(self.job_bytes, total))
+        self.record.observe(min(self.job_bytes, total))
         self.job_bytes = total
         unpageable = max(total - resident, 0)
         self.unpageable_bytes = min(self._latest_unpageable, unpageable)

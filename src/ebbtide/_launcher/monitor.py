@@ -50,6 +50,11 @@ class Monitor:
             "exit_status": self._exit_status,
         }
 
+    def set_cgroup(self, cgroup: CgroupLimit | None) -> None:
+        self._check_oom_kills()
+        self._cgroup = cgroup
+        self._earlier_oom_kills = self._count_oom_kills()
+
     def observe(self) -> JobStats:
         """Prints the warnings that are due, and returns the job's figures.
 
@@ -155,10 +160,13 @@ class Monitor:
 
 def _summary(stats: JobStats, spill_dir: Path, elapsed: float) -> list[str]:
     cut_short = not stats.budget_held and stats.peak_job_bytes <= stats.budget_bytes
+    budget = f"the budget of {format_size(stats.budget_bytes)}"
+    if stats.peak_budget_bytes != stats.budget_bytes:
+        highest, last = format_size(stats.peak_budget_bytes), format_size(stats.budget_bytes)
+        budget = f"the budget, which was {highest} at most and {last} at the end"
     memory = (
         f"peak memory {'over ' if cut_short else ''}{format_size(stats.peak_job_bytes)}, "
-        f"{'within' if stats.budget_held else 'NOT held to'} the budget of "
-        f"{format_size(stats.budget_bytes)}; the program had up to "
+        f"{'within' if stats.budget_held else 'NOT held to'} {budget}; the program had up to "
         f"{format_size(stats.peak_live_bytes)} in pageable blocks"
     )
     if stats.spill_written_bytes == 0:

@@ -114,7 +114,9 @@ def _measured(recording: Recording, timeline: Timeline, holdings: Holdings) -> R
         lost_events=int(number_in(ending, "lost_events")),
         elapsed_seconds=round(float(timeline.seconds[-1]), 3),
         stall_seconds=round(timeline.highest("stall_microseconds") / 1e6, 3),
-        budget_bytes=int(number_in(header, "budget_bytes")),
+        budget_bytes=int(
+            number_in(ending, "peak_budget_bytes") or number_in(header, "budget_bytes")
+        ),
         peak_job_bytes=highest("job_bytes", "peak_job_bytes"),
         peak_unpageable_bytes=highest("unpageable_bytes", "peak_unpageable_bytes"),
         peak_live_bytes=int(holdings.live_bytes.max(initial=0)),

@@ -20,15 +20,16 @@ def headroom_for(budget: int) -> int:
 
 
 def page_size_for(budget: int) -> int:
-    """Doubles the page size until the budget's frames fit the kernel's limit on mappings.
-
-    Each frame can take one mapping, and the hole beside it another.
-    """
-    max_frames = mapping_limit() // 4
+    """Doubles the page size until the budget's frames fit the kernel's limit on mappings."""
     page_size = HUGE_PAGE
-    while budget // page_size > max_frames:
+    while budget // page_size > max_frames():
         page_size *= 2
     return page_size
+
+
+def max_frames() -> int:
+    """Each frame can take one mapping, and the hole beside it another."""
+    return mapping_limit() // 4
 
 
 def mapped_subpages_for(budget: int, page_size: int) -> tuple[int, int]:

@@ -55,6 +55,10 @@ class SignalQueue:
         self._poll = select.poll()
         self._poll.register(self._descriptor, select.POLLIN)
 
+    def wake_on(self, descriptor: int) -> None:
+        """Makes `receive` time out early while the descriptor is readable."""
+        self._poll.register(descriptor, select.POLLIN)
+
     def receive(self, timeout: float) -> ReceivedSignal | None:
         if not self._poll.poll(max(timeout, 0) * 1000):
             return None
