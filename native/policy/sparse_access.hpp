@@ -2,8 +2,8 @@
 //
 // A touch does not show how much of its page is used, but a split does. So some of the pages that
 // keep being read are split. Each scattered miss in a split page has saved reading the whole, and
-// makes splits more frequent. Each split page that is read through makes them rarer, and must be
-// read twice as often before it is split again.
+// makes splits more frequent. A page that fills up by long runs makes them rarer. So does each one
+// that is read through, which must then be read twice as often before it is split again.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +14,13 @@ namespace ebbtide {
 
 class SparseAccess {
  public:
+  struct Miss {
+    Address address;
+    std::size_t subpages;  // that it reads
+    bool continues_run;
+    double resident_share;  // of its page, before the miss
+  };
+
   // For a touch of evicted contents. One is `suspect` if nothing foresaw it, or its thread does
   // little between faults.
   void record_page_read(Page& page, Address address, bool is_suspect) {
@@ -26,15 +33,22 @@ class SparseAccess {
     was_last_read_whole_ = true;
     last_read_.store(address, std::memory_order_relaxed);
   }
-  void record_subpage_read(Address address, bool continues_run) {
-    if (!continues_run) doubt_ = std::max(doubt_ - 1, 0);
+  void record_subpage_read(Miss miss) {
+    constexpr std::size_t kLongRun = 8;
+    if (miss.resident_share < 1.0 / 8 && !miss.continues_run) change_doubt(-1);
+    if (miss.resident_share > 1.0 / 4 && miss.subpages >= kLongRun) change_doubt(1);
     was_last_read_whole_ = false;
-    last_read_.store(address, std::memory_order_relaxed);
+    last_read_.store(miss.address, std::memory_order_relaxed);
   }
   void record_wrong_split(Page& page) {
-    doubt_ = std::min(doubt_ + kMissesPerStep, kMaxRarity * kMissesPerStep);
     page.history.wrong_splits = std::min(page.history.wrong_splits + 1, kMaxWrongSplits);
     page.history.is_read_through = true;
+    change_doubt(kMissesPerStep);
+    forget_evidence(page);
+  }
+  // For a split page that is joined ahead of a run, on the evidence of its neighbours.
+  void record_needless_split(Page& page) {
+    if (page.history.should_split) change_doubt(kMissesPerStep);
     forget_evidence(page);
   }
   static void forget_evidence(Page& page) {
@@ -51,6 +65,8 @@ class SparseAccess {
   static constexpr int kFirstRarity = 5, kMaxRarity = 8;
   static constexpr int kMissesPerStep = 4;
   static constexpr int kMaxWrongSplits = 5;
+
+  void change_doubt(int by) { doubt_ = std::clamp(doubt_ + by, 0, kMaxRarity * kMissesPerStep); }
 
   int doubt_ = kFirstRarity * kMissesPerStep;
   std::uint32_t candidates_ = 0;

@@ -31,7 +31,7 @@ class StoreShare {
   }
 
  private:
-  static constexpr std::size_t kWhole = 16, kSmallest = 1, kFirst = 8, kLargest = 13;
+  static constexpr std::size_t kWhole = 16, kFirst = 8, kLargest = 13;
 
   void record(std::size_t bytes, double saved_time, StoreUse use) {
     balance_ += saved_time;
@@ -42,7 +42,7 @@ class StoreShare {
     const bool is_unused = use.stored_bytes < use.memory_bytes / kWhole / 2;
     if (is_unused ? share_ < kFirst : balance_ > 0 && is_full && share_ < kLargest) {
       ++share_;
-    } else if (!is_unused && balance_ < 0 && share_ > kSmallest) {
+    } else if (!is_unused && balance_ < 0 && share_ != 0) {
       --share_;
     }
     balance_ *= 7.0 / 8;

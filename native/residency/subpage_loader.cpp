@@ -34,7 +34,7 @@ SubpageLoader::Run SubpageLoader::choose_run(Page& page, Address address, std::s
                             4 * disk.time_for(wanted * size) >= disk.time_for(pages_.page_size()) &&
                             earlier->run > 4);
       run.is_page_better = is_quick && is_long;
-      run.continues_earlier = is_quick;
+      run.continues_earlier = true;
       run.length = std::min(wanted, longest);
       run.longer_would_have_served = growth > 1;
       extend(run, step, std::min(run.length, max_count), is_on_disk);
@@ -182,7 +182,9 @@ void SubpageLoader::record_miss(SubpageId id, Address address, Run run) {
   SplitPage& entry = subpages_.table().entry_of(id);
   entry.used_at = policy_.replacement.clock();
   entry.was_used = true;
-  policy_.sparse_access.record_subpage_read(address, run.continues_earlier);
+  policy_.sparse_access.record_subpage_read(
+      {address, run.count, run.continues_earlier,
+       static_cast<double>(entry.resident) / static_cast<double>(subpages_.table().per_page())});
   const Subpage& subpage = subpages_.table()[id];
   const std::size_t bytes = run.count * subpages_.size();
   const double disk_time = storage_.disk().speed().time_for(bytes);

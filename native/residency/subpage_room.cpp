@@ -53,12 +53,12 @@ bool SubpageRoom::may_split_another() const {
          !disk_.is_nearly_full();
 }
 
-// Whole pages keep the floor and an eighth of the frames, for streams that run at the same time.
+// Whole pages keep the floor and a sixteenth of the frames, for streams that run at the same time.
 std::size_t SubpageRoom::max_frames() const {
   const std::size_t allowed =
       std::max<std::int64_t>(static_cast<std::int64_t>(frames_.count()) + frames_.allowance(), 0);
   const std::size_t unpinned = allowed - std::min(allowed, pages_.pinned_count());
-  return std::max(unpinned - std::min(unpinned, config_.floor + unpinned / 8),
+  return std::max(unpinned - std::min(unpinned, config_.floor + unpinned / 16),
                   6 * kFewest * bytes_each() / pages_.page_size() + 1);
 }
 

@@ -13,8 +13,9 @@ using SubpageId = std::uint32_t;  // neighbours in a page have consecutive ids
 
 struct SplitPage {
   PageIndex page;
-  std::uint32_t stored;   // how many of its subpages are in the compressed store
-  std::uint32_t used_at;  // the policy's clock at its last miss
+  std::uint32_t resident;  // how many of its subpages are in memory
+  std::uint32_t stored;    // and how many in the compressed store
+  std::uint32_t used_at;   // the policy's clock at its last miss
   Packing packing;
   std::uint8_t saves_until_trial;  // of its packing
   bool is_used_whole;              // its next miss joins it

@@ -32,7 +32,7 @@ const char* Subpages::check() {
     ++splits;
     if (page->backing.kind != Backing::Kind::kDisk) return "a split page has no slot";
     const bool is_private = disk_.is_private(page->backing);
-    std::size_t stored = 0;
+    std::size_t stored = 0, in_memory = 0;
     for (SubpageId id = table_.first_id(split); id != table_.first_id(split + 1); ++id) {
       const Subpage& subpage = table_[id];
       if (subpage.is_in_transit) return "a subpage is in transit, but its page is not busy";
@@ -43,9 +43,12 @@ const char* Subpages::check() {
         return "the compressed store has lost a subpage";
       }
       stored += subpage.home == Home::kStore ? 1 : 0;
-      resident += subpage.is_resident() ? 1 : 0;
+      in_memory += subpage.is_resident() ? 1 : 0;
     }
-    if (stored != table_.entry(split).stored) return "the stored subpages do not add up";
+    if (stored != table_.entry(split).stored || in_memory != table_.entry(split).resident) {
+      return "a page's subpages do not add up";
+    }
+    resident += in_memory;
   }
   if (splits != table_.splits() || resident != resident_) return "the subpages do not add up";
   for (SubpageId id = table_.oldest(); id != SubpageTable::kNone; id = table_.newer(id)) {
@@ -81,6 +84,7 @@ void Subpages::rehome(const SubpageBatch::Item& item, const std::byte* packed) {
   subpage.is_dirty = item.is_dirty;
   if (item.home == Home::kMemory) {
     ++resident_;
+    ++table_.entry_of(item.id).resident;
     table_.enqueue(item.id);
   } else if (item.home == Home::kWord) {
     subpage.place = std::bit_cast<decltype(subpage.place)>(item.word);
@@ -96,6 +100,7 @@ void Subpages::leave_home(SubpageId id) {
   if (subpage.home == Home::kMemory) {
     table_.dequeue(id);
     --resident_;
+    --table_.entry_of(id).resident;
   } else if (subpage.home == Home::kStore) {
     const std::optional<SubpageId> moved = store_.remove(subpage.place[0]);
     if (moved) table_[*moved].place[0] = subpage.place[0];

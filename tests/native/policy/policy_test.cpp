@@ -107,8 +107,47 @@ TEST_CASE("the store's share follows what it saves") {
     return share.limit(kMemory);
   };
   CHECK(settled_limit(6, 80) == 13 * kMiB);
-  CHECK(settled_limit(0, 80) == 1 * kMiB);
-  CHECK(settled_limit(10, -20) == 1 * kMiB);
+  // A store that saves nothing is emptied, and then tried again with the least share.
+  CHECK(settled_limit(0, 80) <= 1 * kMiB);
+  CHECK(settled_limit(10, -20) <= 1 * kMiB);
+}
+
+// How many of 256 pages that keep being read are marked for a split.
+int count_splits(SparseAccess& access) {
+  int splits = 0;
+  for (int index = 0; index < 256; ++index) {
+    Page page{};
+    for (int read = 0; read < 2; ++read) access.record_page_read(page, 0, false);
+    splits += page.history.should_split ? 1 : 0;
+  }
+  return splits;
+}
+
+TEST_CASE("scattered misses make splits frequent, and streams through split pages make them rare") {
+  SparseAccess access;
+  const auto miss_often = [&](std::size_t subpages, double resident_share) {
+    for (int miss = 0; miss < 100; ++miss) {
+      access.record_subpage_read({0, subpages, false, resident_share});
+    }
+  };
+  miss_often(1, 0.01);
+  CHECK(count_splits(access) == 256);
+  SUBCASE("single misses in a full page") {
+    miss_often(1, 0.7);
+    CHECK(count_splits(access) == 256);
+  }
+  SUBCASE("long runs that fill a page") {
+    miss_often(32, 0.5);
+    CHECK(count_splits(access) == 1);
+  }
+  SUBCASE("joins ahead of a run") {
+    for (int join = 0; join < 8; ++join) {
+      Page page{};
+      page.history.should_split = true;
+      access.record_needless_split(page);
+    }
+    CHECK(count_splits(access) == 1);
+  }
 }
 
 }  // namespace
