@@ -29,6 +29,7 @@ class Run:
     steps: list[float]
     step_ends: list[int]  # microseconds of the monotonic clock, as in a trace
     seconds: float
+    processor_seconds: float
     digest: str
     peak_bytes: int
     stats: dict[str, float] = field(default_factory=dict)
@@ -72,7 +73,8 @@ def run(command: Sequence[str], env: Mapping[str, str] | None = None) -> Run:
                 f"{shlex.join(command)} exited with {process.returncode} and "
                 f"{'a' if digest else 'no'} digest:\n{errors.read()}"
             )
-    return Run(steps, ends, time.perf_counter() - started, digest, usage.ru_maxrss * 1024)
+    seconds, busy = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
+    return Run(steps, ends, seconds, busy, digest, usage.ru_maxrss * 1024)
 
 
 def run_ebbtide(

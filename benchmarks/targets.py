@@ -6,7 +6,7 @@ import importlib.util
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 from statistics import median
@@ -14,6 +14,7 @@ from statistics import median
 from runs import (
     GIB,
     HERE,
+    MIB,
     Run,
     RunFailed,
     alternate,
@@ -30,6 +31,7 @@ from ebbtide._system.spill_dir import choose_spill_dir
 
 SUBPAGE_BACKENDS = ("userfaultfd", "guards", "mappings")
 PAIR_SIZES = (16, 64, 256, 1 << 10, 4 << 10, 16 << 10, 64 << 10)
+LARGER_SCALE = 10
 
 Line = dict[str, str]
 
@@ -43,6 +45,8 @@ class Goal(Enum):
     FLOOR = "step_over_floor"
     MAPPING = "step_over_mapping"
     GLIBC = "pairs_over_glibc"
+    UNCOMPRESSED = "step_over_uncompressed"
+    GROWTH = "growth_over_data"
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,19 @@ TARGETS = {
     "gather": Target("workloads/scattered.py gather", 256, Goal.MAPPING, 1),
     "columns": Target("workloads/scattered.py columns", 256, Goal.MAPPING, 1),
     "malloc": Target("malloc_pairs.c", None, Goal.GLIBC, 1, packages=""),
+    "arrays-codecs": Target("workloads/arrays.py", 480, Goal.UNCOMPRESSED, 1.05),
+    "learn-codecs": Target("workloads/learn.py", 640, Goal.UNCOMPRESSED, 1.05, "sklearn"),
+    "mirror-growth": Target("workloads/patterns.py mirror", 256, Goal.GROWTH, 1),
+    "sort-growth": Target("workloads/patterns.py sort", 256, Goal.GROWTH, 1),
+    "gather-growth": Target("workloads/patterns.py gather", 256, Goal.GROWTH, 1),
+    "finetune-small": Target("workloads/finetune.py", 384, Goal.STEP, 1.6, "torch transformers"),
+    "polars": Target("jobs/polars_window_sort.py", 700, Goal.RUN, 2, "polars"),
+    "datasets": Target("jobs/datasets_map_parquet.py", 620, Goal.RUN, 2, "datasets"),
+    "forest": Target("jobs/sklearn_forest_search.py", 388, Goal.RUN, 2, "sklearn"),
+    "pandas-objects": Target("jobs/pandas_merge_strings.py object", 353, Goal.RUN, 2, "pandas"),
+    "graph": Target("jobs/objects_json_graph.py", 719, Goal.RUN, 2, "networkx"),
+    "graph-small": Target("jobs/objects_json_graph.py", 359, Goal.RUN, 4, "networkx"),
+    "objects": Target("workloads/objects.py", None, Goal.STEP, 1.02, packages=""),
 }
 
 
@@ -123,10 +140,9 @@ class Targets:
             *("timeout", "--kill-after=5", str(self.arguments.timeout)),
         ]
 
-    def limited(self, target: Target, **env: str) -> Run:
-        flags = (
-            ["--spill-dir=/var/tmp"] if target.megabytes_per_second else []
-        )  # the throttled disk
+    def limited(self, target: Target, *flags: str, **env: str) -> Run:
+        if target.megabytes_per_second:
+            flags += ("--spill-dir=/var/tmp",)  # the throttled disk
         return run_ebbtide(target.command, cap=self.limits(target), flags=flags, env=env)
 
     def with_stock(self, name: str, target: Target) -> tuple[list[Run], list[Run]]:
@@ -152,6 +168,33 @@ class Targets:
         times = _compare(target, "stock", _seconds(stock), _seconds(ours), "s")
         goal = verdict(median(each.moved_bytes for each in ours) / GIB, target.highest, " GiB")
         yield _line(name, target, ours) | times | {"Goal": goal}
+
+    def step_over_uncompressed(self, name: str, target: Target) -> Iterator[Line]:
+        variants = {
+            "off": functools.partial(self.limited, target, "--no-compress"),
+            "on": functools.partial(self.limited, target),
+        }
+        runs = alternate(name, variants, self.arguments.rounds)
+        times = _compare(
+            target, "--no-compress", _steps(runs["off"]), _steps(runs["on"]), "s a step"
+        )
+        yield _line(name, target, runs["on"]) | times
+
+    def growth_over_data(self, name: str, target: Target) -> Iterator[Line]:
+        """One run each. The budget grows with the data, and the larger costs are scaled back."""
+        larger = replace(
+            target,
+            program=f"{target.program} --scale={LARGER_SCALE}",
+            mib=LARGER_SCALE * target.mib,
+        )
+        small, large = self.limited(target), self.limited(larger)
+        costs = {
+            "s of processor": lambda each: each.processor_seconds,
+            "MiB unpageable": lambda each: each.stats["peak_unpageable_bytes"] / MIB,
+        }
+        for unit, cost in costs.items():
+            growth = _compare(target, "small", [cost(small)], [cost(large) / LARGER_SCALE], unit)
+            yield _line(name, larger, [large]) | growth
 
     def step_over_floor(self, name: str, target: Target) -> Iterator[Line]:
         """The floor is the longer of a step with plenty of memory, and of Belady's traffic."""
