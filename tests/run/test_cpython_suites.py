@@ -17,7 +17,7 @@ RUNNER = f"""
     from pathlib import Path
     from test import support
 
-    # In a network namespace with only a loopback, the tests reach nothing but their own sockets.
+    # In a network namespace with only a loopback, no packet leaves the machine.
     CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
     assert ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0
     with socket.socket() as handle:
@@ -36,7 +36,9 @@ RUNNER = f"""
             super().startTest(test)
 
     result = Result()
-    unittest.defaultTestLoader.loadTestsFromNames(sys.argv[1:]).run(result)
+    loader = unittest.TestLoader()
+    loader.testNamePatterns = sys.argv[2:] or None
+    loader.loadTestsFromName(sys.argv[1]).run(result)
     failed = result.failures + result.errors
     for test, trace in failed:
         print(test, trace)
@@ -52,12 +54,32 @@ SUITES = [
     *("os", "io", "mmap", "signal", "sqlite3", "subprocess", "threading"),
     *("socket", "ssl", "asyncio", "multiprocessing_fork", "multiprocessing_spawn"),
 ]
+# Other families of sockets, such as VSOCK, are not confined by a network namespace.
+SOCKET_CLASSES = [
+    "TCP",
+    "UDP",
+    "Unix",
+    "SocketPair",
+    "FileObject",
+    "BufferIO",
+    "Interrupted",
+    "SCMRights",
+    "Sendfile",
+]
 
 
 def run_suite(runner, name, directory, **options):
     directory.mkdir()
+    module = f"test.test_{name}"
+    if name.startswith("multiprocessing_"):  # some releases do not install these modules
+        module, method = f"test_{name}", name.partition("_")[2]
+        (directory / f"{module}.py").write_text(
+            "from test._test_multiprocessing import install_tests_in_module_dict\n"
+            f"install_tests_in_module_dict(globals(), {method!r})\n"
+        )
+    patterns = [f"{module}.*{word}*.*" for word in SOCKET_CLASSES] if name == "socket" else []
     outcome = runner(
-        *code(RUNNER), f"test.test_{name}", cwd=directory, timeout=SUITE_SECONDS, **options
+        *code(RUNNER), module, *patterns, cwd=directory, timeout=SUITE_SECONDS, **options
     )
     return outcome.succeeded(), json.loads((directory / "verdicts.json").read_text())
 
