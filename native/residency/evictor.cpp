@@ -12,6 +12,7 @@ Status Evictor::evict(Page& page, bool may_split) {
     return {};
   }
   policy_.record_eviction();
+  storage_.disk().pause_codecs(!frames_.can_afford_codecs());
   ++saving_;
   if (may_split) splitter_.split_if_due(page);
   const Status saved = page.is_dirty() ? storage_.save(page) : Status{};

@@ -26,6 +26,10 @@ class Frames {
   // How many more the process may have. It is negative if the process should give some up.
   std::int64_t allowance() const;
 
+  // The codecs' workspaces take a few MiB that cannot be paged, which a crowd of small processes
+  // has no room for.
+  bool can_afford_codecs() const { return 2 * count() >= 3 * config_.floor; }
+
   std::size_t floor() const { return floor_; }
   // The floors of many processes would add up to more than the budget, so they shrink.
   void adjust_floor();

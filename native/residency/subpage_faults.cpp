@@ -22,7 +22,8 @@ Status SubpageFaults::serve(Page& page, Address address, Access access, Stride& 
     const std::size_t free = room_.free();
     const SubpageLoader::Run run =
         loader_.choose_run(page, address, rounds < kRoundsForFullRun ? SIZE_MAX : free);
-    if (run.is_page_better || loader_.is_too_fine(stride, run)) {
+    if (run.is_page_better || loader_.is_too_fine(stride, run) ||
+        subpages_.table().entry(page.split_index).burst.is_dense()) {
       policy_.sparse_access.record_wrong_split(page);
       return {};
     }

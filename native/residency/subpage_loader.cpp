@@ -182,6 +182,7 @@ void SubpageLoader::record_miss(SubpageId id, Address address, Run run) {
   SplitPage& entry = subpages_.table().entry_of(id);
   entry.used_at = policy_.replacement.clock();
   entry.was_used = true;
+  entry.burst.record_miss(subpages_.count_miss(), entry.used_at);
   policy_.sparse_access.record_subpage_read(
       {address, run.count, run.continues_earlier,
        static_cast<double>(entry.resident) / static_cast<double>(subpages_.table().per_page())});

@@ -108,7 +108,7 @@ void SubpageRoom::release_surplus() {
 
 bool SubpageRoom::may_store() const {
   return disk_.codecs() != nullptr && subpages_.store().has_room() && !disk_.is_nearly_full() &&
-         !pages_.is_forking();
+         frames_.can_afford_codecs() && !pages_.is_forking();
 }
 
 std::int64_t SubpageRoom::store_bytes_left() const {

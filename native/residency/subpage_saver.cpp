@@ -180,7 +180,7 @@ Status SubpageSaver::write_out(SubpageTransfer& transfer, SubpageBatch& batch) {
   const Unlocked unlocked(pages_.lock());
   EBBTIDE_TRY(batch.load());
   EBBTIDE_TRY(transfer.copy_resident());
-  for (Item& item : batch.items()) item.home = Home::kSlot;
+  for (Item& item : batch.items()) batch.make_slot_home(item);
   return batch.write(false);
 }
 

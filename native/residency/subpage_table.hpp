@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "policy/miss_burst.hpp"
 #include "storage/subpage_batch.hpp"
 
 namespace ebbtide {
@@ -16,6 +17,7 @@ struct SplitPage {
   std::uint32_t resident;  // how many of its subpages are in memory
   std::uint32_t stored;    // and how many in the compressed store
   std::uint32_t used_at;   // the policy's clock at its last miss
+  MissBurst burst;
   Packing packing;
   std::uint8_t saves_until_trial;  // of its packing
   bool is_used_whole;              // its next miss joins it

@@ -45,6 +45,8 @@ class Subpages {
   // The clock counts the subpages that have been loaded or stored.
   std::uint32_t age(const Subpage& subpage) const { return clock_ - subpage.stamp; }
   void advance_clock(std::size_t subpages) { clock_ += subpages; }
+  // Returns how many there have been.
+  std::uint32_t count_miss() { return ++misses_; }
 
   // Records that the item's contents are now where it says. `packed` is read for the store.
   void rehome(const SubpageBatch::Item& item, const std::byte* packed = nullptr);
@@ -81,6 +83,7 @@ class Subpages {
   CompressedStore store_;
   std::size_t resident_ = 0;
   std::uint32_t clock_ = 0;
+  std::uint32_t misses_ = 0;
 };
 
 }  // namespace ebbtide

@@ -33,7 +33,7 @@ void Compressor::load_codecs(std::size_t page_size, Compression mode) {
 }
 
 Status Compressor::save(const std::byte* page, Backing& backing) {
-  if (mode_ == Compression::kNever) return {};
+  if (mode_ == Compression::kNever || is_paused_) return {};
   const std::size_t page_number = pages_seen_++;
   contention_.fade();
   bool has_candidate = false;

@@ -24,6 +24,8 @@ class Compressor {
   void load_codecs(std::size_t page_size, Compression mode);
   // Null until then.
   const Codecs* codecs() const { return mode_ == Compression::kNever ? nullptr : &codecs_; }
+  // While paused it compresses nothing, and so touches no workspace for that.
+  void pause(bool is_paused) { is_paused_ = is_paused; }
 
   // Sets the backing's encoding and size if it has written the page, and else leaves it raw.
   Status save(const std::byte* page, Backing& backing);
@@ -57,6 +59,7 @@ class Compressor {
   Contention& contention_;
   Codecs codecs_;
   std::atomic<Compression> mode_{Compression::kNever};  // stored last, when all else is ready
+  std::atomic<bool> is_paused_{false};
   std::size_t page_size_ = 0;
   std::size_t chunk_size_ = 0;
   Workspaces compressors_;

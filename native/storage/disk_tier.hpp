@@ -16,6 +16,7 @@ class DiskTier final : public Tier {
   Status open();
   // See Codecs::load(). It needs no lock.
   void load_codecs() { compressor_.load_codecs(backend_.page_size(), compression()); }
+  void pause_codecs(bool is_paused) { compressor_.pause(is_paused); }
 
   bool reserve(Backing& backing) override;
   void release(const Backing& backing) override;

@@ -57,9 +57,13 @@ std::size_t SubpageBatch::pack(const Item& item, Packing packing) {
                 {packed(item), packing.max_size});
 }
 
-void SubpageBatch::choose_home(Item& item, Packing packing) {
+void SubpageBatch::make_slot_home(Item& item) {
   item.checksum = checksum_of(item);
   item.home = Home::kSlot;
+}
+
+void SubpageBatch::choose_home(Item& item, Packing packing) {
+  make_slot_home(item);
   if (disk_->compression() == Compression::kNever) return;
   if (const std::optional<std::uint64_t> word = repeated_word({plain(item), size_})) {
     item.home = Home::kWord;
@@ -78,7 +82,6 @@ Status SubpageBatch::write(bool all) {
   std::size_t count = 0;
   EBBTIDE_TRY(for_each_run(needs_write, [&](std::span<Item> run) {
     if (needs_write(run[0])) {
-      for (Item& item : run) item.checksum = checksum_of(item);
       transfers_[count++] = {plain(run[0]), run.size() * size_, run[0].position, false};
     }
     return Status{};

@@ -60,7 +60,9 @@ class SubpageBatch {
   Status load();
   // Returns the size of the packed bytes, or 0 if they would be too many.
   std::size_t pack(const Item& item, Packing packing);
-  // Gives an item with plain bytes the cheapest home that holds them. Only write() is then left.
+  // For an item with plain bytes. Only write() is then left.
+  void make_slot_home(Item& item);
+  // The same, but the item gets the cheapest home that holds its bytes.
   void choose_home(Item& item, Packing packing);
   // Writes the dirty items whose home is their slot, or else `all` dirty items. They become clean.
   Status write(bool all);

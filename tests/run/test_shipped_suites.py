@@ -67,6 +67,8 @@ def run_suite(runner, modules, directory, **options):
     ("modules", "budget", "flags"),
     [
         pytest.param(NUMPY, "256M", [], id="numpy"),
+        pytest.param(SCIPY, "112M", [], id="scipy"),
+        pytest.param(SKLEARN, "112M", [], id="sklearn"),
         pytest.param(NUMPY, "512M", ["--torture"], id="numpy_tortured"),
         pytest.param(SCIPY, "512M", ["--torture"], id="scipy_tortured"),
         pytest.param(SKLEARN, "1G", ["--torture"], id="sklearn_tortured"),
@@ -82,5 +84,4 @@ def test_a_shipped_suite_ends_as_on_stock(tmp_path, modules, budget, flags):
     passed = list(verdicts.values()).count([])
     print(f"{passed} of {len(verdicts)} passed, with {outcome.stats['faults']} faults")
     assert passed > 300
-    if flags:
-        assert outcome.stats["spill_read_bytes"] > 0
+    assert outcome.stats["spill_read_bytes"] > 0

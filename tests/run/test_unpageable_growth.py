@@ -48,7 +48,10 @@ def test_room_is_made_for_shared_memory(make):
     run_within(256, *program)
 
 
-def test_a_wide_pool_fits_with_the_kernels_memory_for_it():
+@pytest.mark.parametrize(
+    "compression", ["measured", pytest.param("always", marks=pytest.mark.long)]
+)
+def test_a_wide_pool_fits_with_the_kernels_memory_for_it(compression):
     program = code("""
         import multiprocessing
         from concurrent.futures import ProcessPoolExecutor
@@ -62,7 +65,9 @@ def test_a_wide_pool_fits_with_the_kernels_memory_for_it():
             assert set(pool.map(work, range(48))) == {work(0)}
         assert held[-1] == len(held) - 1 and held.sum() > 0
     """)
-    run_within(512, *program)
+    outcome = run_within(512, *program, env={"_EBBTIDE_COMPRESSION": compression})
+    # With workspaces for the codecs in every worker, it would be over 140 MiB.
+    assert outcome.stats["peak_unpageable_bytes"] < 125 * MIB
 
 
 GROWTH = {

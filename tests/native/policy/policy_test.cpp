@@ -1,4 +1,5 @@
 #include "policy/fault_rate.hpp"
+#include "policy/miss_burst.hpp"
 #include "policy/run_length.hpp"
 #include "policy/store_share.hpp"
 #include "policy/stride.hpp"
@@ -110,6 +111,21 @@ TEST_CASE("the store's share follows what it saves") {
   // A store that saves nothing is emptied, and then tried again with the least share.
   CHECK(settled_limit(0, 80) <= 1 * kMiB);
   CHECK(settled_limit(10, -20) <= 1 * kMiB);
+}
+
+TEST_CASE("a page is dense if it takes many of the recent misses") {
+  const auto becomes_dense = [](std::uint32_t misses_apart, std::uint32_t touches_apart) {
+    MissBurst burst;
+    for (std::uint32_t miss = 0; miss < 1000 && !burst.is_dense(); ++miss) {
+      burst.record_miss(miss * misses_apart, miss * touches_apart);
+    }
+    return burst.is_dense();
+  };
+  CHECK(becomes_dense(1, 0));
+  CHECK(becomes_dense(6, 0));
+  CHECK_FALSE(becomes_dense(100, 0));
+  // The only split page has all the misses, while a gather reads the other pages whole.
+  CHECK_FALSE(becomes_dense(1, 100));
 }
 
 // How many of 256 pages that keep being read are marked for a split.
