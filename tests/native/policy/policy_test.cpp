@@ -1,4 +1,5 @@
 #include "policy/fault_rate.hpp"
+#include "policy/miss_burst.hpp"
 #include "policy/run_length.hpp"
 #include "policy/store_share.hpp"
 #include "policy/stride.hpp"
@@ -107,8 +108,62 @@ TEST_CASE("the store's share follows what it saves") {
     return share.limit(kMemory);
   };
   CHECK(settled_limit(6, 80) == 13 * kMiB);
-  CHECK(settled_limit(0, 80) == 1 * kMiB);
-  CHECK(settled_limit(10, -20) == 1 * kMiB);
+  // A store that saves nothing is emptied, and then tried again with the least share.
+  CHECK(settled_limit(0, 80) <= 1 * kMiB);
+  CHECK(settled_limit(10, -20) <= 1 * kMiB);
+}
+
+TEST_CASE("a page is dense if it takes many of the recent misses") {
+  const auto becomes_dense = [](std::uint32_t misses_apart, std::uint32_t touches_apart) {
+    MissBurst burst;
+    for (std::uint32_t miss = 0; miss < 1000 && !burst.is_dense(); ++miss) {
+      burst.record_miss(miss * misses_apart, miss * touches_apart);
+    }
+    return burst.is_dense();
+  };
+  CHECK(becomes_dense(1, 0));
+  CHECK(becomes_dense(6, 0));
+  CHECK_FALSE(becomes_dense(100, 0));
+  // The only split page has all the misses, while a gather reads the other pages whole.
+  CHECK_FALSE(becomes_dense(1, 100));
+}
+
+// How many of 256 pages that keep being read are marked for a split.
+int count_splits(SparseAccess& access) {
+  int splits = 0;
+  for (int index = 0; index < 256; ++index) {
+    Page page{};
+    for (int read = 0; read < 2; ++read) access.record_page_read(page, 0, false);
+    splits += page.history.should_split ? 1 : 0;
+  }
+  return splits;
+}
+
+TEST_CASE("scattered misses make splits frequent, and streams through split pages make them rare") {
+  SparseAccess access;
+  const auto miss_often = [&](std::size_t subpages, double resident_share) {
+    for (int miss = 0; miss < 100; ++miss) {
+      access.record_subpage_read({0, subpages, false, resident_share});
+    }
+  };
+  miss_often(1, 0.01);
+  CHECK(count_splits(access) == 256);
+  SUBCASE("single misses in a full page") {
+    miss_often(1, 0.7);
+    CHECK(count_splits(access) == 256);
+  }
+  SUBCASE("long runs that fill a page") {
+    miss_often(32, 0.5);
+    CHECK(count_splits(access) == 1);
+  }
+  SUBCASE("joins ahead of a run") {
+    for (int join = 0; join < 8; ++join) {
+      Page page{};
+      page.history.should_split = true;
+      access.record_needless_split(page);
+    }
+    CHECK(count_splits(access) == 1);
+  }
 }
 
 }  // namespace
