@@ -193,12 +193,21 @@ def test_the_environment_gains_only_what_the_preload_library_needs():
     stock = set(run(["env", "-0"], env=env).stdout.split("\0"))
     outcome = run_ebbtide("--", "env", "-0", env=env).succeeded()
     ours = set(outcome.stdout.split("\0"))
-    assert {entry for entry in stock ^ ours if not entry.startswith("EBBTIDE_")} == {
+    tested_apart = ("EBBTIDE_", "POLARS_OVERRIDE_TOTAL_MEMORY_MB=")
+    assert {entry for entry in stock ^ ours if not entry.startswith(tested_apart)} == {
         "LD_PRELOAD=libm.so.6",
         f"LD_PRELOAD={find_preload_library()}:libm.so.6",
         "ARROW_DEFAULT_MEMORY_POOL=system",
         f"JOBLIB_TEMP_FOLDER={outcome.stats['spill_dir']}",
     }
+
+
+@pytest.mark.parametrize(("chosen", "seen"), [(None, "1280"), ("99", "99")])
+def test_polars_is_told_of_the_spill_space_under_a_limit(chosen, seen):
+    name = "POLARS_OVERRIDE_TOTAL_MEMORY_MB"
+    env = {} if chosen is None else {name: chosen}
+    outcome = run_ebbtide("--", "printenv", name, flags=["--spill-limit=1G"], cap_mib=256, env=env)
+    assert outcome.succeeded().stdout.strip() == seen
 
 
 def test_the_users_arrow_pool_is_kept():

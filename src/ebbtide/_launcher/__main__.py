@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ebbtide._base.console import EXIT_USAGE, Console, UsageError
-from ebbtide._base.sizes import format_size
+from ebbtide._base.sizes import MIB, format_size
 from ebbtide._core import JOB_VARIABLE
 from ebbtide._launcher.child import Child, exit_like, replace_launcher
 from ebbtide._launcher.control import Control
@@ -32,7 +32,7 @@ from ebbtide._launcher.settings import Settings
 from ebbtide._launcher.stats_file import StatsFile
 from ebbtide._launcher.status_line import StatusLine
 from ebbtide._launcher.supervisor import supervise
-from ebbtide._system.limits import CgroupLimit, detect_limits
+from ebbtide._system.limits import CgroupLimit, MemoryLimits, detect_limits
 from ebbtide._system.nesting import enclosing_budget
 from ebbtide._tracing.events import microseconds_now
 from ebbtide._tracing.trace_file import TraceWriter
@@ -75,10 +75,10 @@ def _launch(command: Sequence[str], settings: Settings, console: KeptConsole) ->
     """Returns the job's exit status, or minus the signal that ended it."""
     descriptors = inheritable_descriptors()
     environment = with_preload(inherited_environment(), find_preload_library())
-    # joblib hands large arrays to its workers through /dev/shm, which cannot be paged.
-    environment.setdefault("JOBLIB_TEMP_FOLDER", settings.spill_dir)
-    cgroup = detect_limits().cgroup
+    limits = detect_limits()
+    cgroup = limits.cgroup
     with _open_job(settings, cgroup) as job, contextlib.ExitStack() as cleanup:
+        environment = _library_defaults(settings, limits, job.spill_capacity) | environment
         job.survey()
         # An `exec ebbtide run` can leave us children, such as the `tee` of a log. They are not
         # killed with the job.
@@ -115,6 +115,16 @@ def _launch(command: Sequence[str], settings: Settings, console: KeptConsole) ->
             control.read_last_notes()
             say_farewell(settings.farewell, console.failures, control.note)
         return status
+
+
+def _library_defaults(settings: Settings, limits: MemoryLimits, on_disk: int) -> dict[str, str]:
+    # joblib hands large arrays to its workers through /dev/shm, which cannot be paged.
+    defaults = {"JOBLIB_TEMP_FOLDER": settings.spill_dir}
+    if limits.cgroup is not None:
+        # Polars counts its paged data against the cgroup's limit, and would spill it a second time.
+        room = min(limits.installed, limits.cgroup.limit + on_disk)
+        defaults["POLARS_OVERRIDE_TOTAL_MEMORY_MB"] = str(room // MIB)
+    return defaults
 
 
 def _open_job(settings: Settings, cgroup: CgroupLimit | None) -> Job:
