@@ -10,10 +10,9 @@ from support import code, require, run_ebbtide, run_stock
 pytestmark = pytest.mark.long
 
 SUITE_SECONDS = 1500
-BUDGET_MIB = 96
 
-RUNNER = f"""
-    import ctypes, fcntl, json, mmap, socket, struct, sys, unittest
+RUNNER = """
+    import ctypes, fcntl, json, mmap, os, socket, struct, sys, unittest
     from pathlib import Path
     from test import support
 
@@ -26,7 +25,7 @@ RUNNER = f"""
     support.use_resources = []  # no network, and nothing that takes very long
     support.verbose = 0
     report = Path("verdicts.json").resolve()
-    ballast = bytearray({BUDGET_MIB} << 20)
+    ballast = bytearray(int(os.environ["BALLAST_MIB"]) << 20)
     marks = bytes([1]) * (len(ballast) // mmap.PAGESIZE)
 
     class Result(unittest.TestResult):
@@ -88,8 +87,12 @@ def run_suite(runner, name, directory, **options):
 def test_a_suite_ends_as_on_stock(tmp_path, name):
     require(sys.executable, "-c", "import test.test_os")
     require("unshare", "--net", "true")
-    _, expected = run_suite(run_stock, name, tmp_path / "stock")
-    outcome, verdicts = run_suite(run_ebbtide, name, tmp_path / "paged", budget=f"{BUDGET_MIB}M")
+    budget_mib = 256 if name.startswith("multiprocessing") else 96  # its pools need the room
+    env = {"BALLAST_MIB": str(budget_mib)}
+    _, expected = run_suite(run_stock, name, tmp_path / "stock", env=env)
+    outcome, verdicts = run_suite(
+        run_ebbtide, name, tmp_path / "paged", budget=f"{budget_mib}M", env=env
+    )
     assert verdicts == expected, outcome.stdout[-6000:]
     print(verdicts["run"], "tests ran, and these failed:", verdicts["failed"])
     assert verdicts["run"] > 30
