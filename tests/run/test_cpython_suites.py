@@ -43,7 +43,7 @@ RUNNER = """
         print(test, trace)
     verdicts = dict(
         run=result.testsRun,
-        failed=sorted(test.id() for test, _ in failed),
+        failed=sorted({test.id() for test, _ in failed}),  # a test with threads may fail twice
         skipped=sorted(test.id() for test, _ in result.skipped),
     )
     report.write_text(json.dumps(verdicts))
