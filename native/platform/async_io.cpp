@@ -70,7 +70,8 @@ bool AsyncIo::hold_open(Descriptor& file) {
   if (!open()) return false;
   const Descriptor::Use use(file);
   iocb request{};
-  request.aio_lio_opcode = IOCB_CMD_POLL;
+  constexpr std::uint16_t kPoll = 5;  // IOCB_CMD_POLL, which older headers lack
+  request.aio_lio_opcode = kPoll;
   request.aio_fildes = use.number;
   request.aio_buf = POLLIN;
   const iocb* pointer = &request;

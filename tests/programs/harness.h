@@ -19,6 +19,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+// These let the programs build against glibc 2.28.
+#if !__GLIBC_PREREQ(2, 30)
+#define gettid() ((pid_t)syscall(SYS_gettid))
+#define getdents64(...) syscall(SYS_getdents64, __VA_ARGS__)
+#endif
+#ifndef AT_MINSIGSTKSZ
+#define AT_MINSIGSTKSZ 51
+#endif
+
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
 #define COUNT(array) (sizeof(array) / sizeof *(array))

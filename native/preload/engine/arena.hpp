@@ -18,7 +18,7 @@ inline constinit std::atomic<std::size_t> smallest_managed{SIZE_MAX};
 inline constinit std::atomic<bool> covers_every_call{false};
 
 // Whether every system call of every thread is safe on paged memory, wherever it is made. Only then
-// may anonymous mappings and small blocks be paged.
+// may small blocks, and anonymous mappings other than a tensor allocator's, be paged.
 inline bool pages_all_memory() { return covers_every_call.load(std::memory_order_relaxed); }
 
 inline Range arena() {

@@ -8,17 +8,14 @@
 
 #include <array>
 
+#include "preload/hooks/call_numbers.hpp"
+
 namespace ebbtide::preload {
 namespace {
 
 constexpr const char* kUnknown = "??????";
 
 #ifdef __x86_64__
-
-// Older headers lack these.
-constexpr long kPidfdSendSignal = 424, kPidfdOpen = 434, kCloseRange = 436, kOpenat2 = 437,
-               kFaccessat2 = 439, kProcessMadvise = 440, kEpollPwait2 = 441, kFutexWaitv = 449,
-               kFchmodat2 = 452;
 
 struct KnownCall {
   long number;
@@ -58,7 +55,7 @@ constexpr KnownCall kWithPointers[] = {
     {SYS_setsockopt, "...4"}, {SYS_getsockopt, "...lp"}, {SYS_poll, "b"}, {SYS_ppoll, "b.pm"},
     {SYS_select, ".nnnp"}, {SYS_pselect6, ".nnnpM"}, {SYS_epoll_ctl, "...p"},
     {SYS_epoll_wait, ".C"}, {SYS_epoll_pwait, ".C..m"}, {SYS_io_pgetevents, "...?pM"},
-    {SYS_io_uring_enter, "....x"},
+    {kIoUringEnter, "....x"},
     // Time and signals.
     {SYS_time, "p"}, {SYS_gettimeofday, "pp"}, {SYS_times, "p"}, {SYS_clock_gettime, ".p"},
     {SYS_clock_getres, ".p"}, {SYS_nanosleep, "pp"}, {SYS_clock_nanosleep, "..pp"},

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "preload/hooks/call_numbers.hpp"
 #include "preload/hooks/exports.hpp"
 #include "preload/support/dispatch.hpp"
 #include "preload/support/hook.hpp"
@@ -17,7 +18,7 @@ HOOK(int, close, (int number)) { return UNTRAPPED(close)(unless_ours(number)); }
 
 HOOK(int, close_range, (unsigned first, unsigned last, int flags)) {
   const auto close_all = [&](unsigned low, unsigned high) {
-    return static_cast<int>(sys::gate(SYS_close_range, long{low}, long{high}, long{flags}));
+    return static_cast<int>(sys::gate(kCloseRange, long{low}, long{high}, long{flags}));
   };
   if (first > last) return close_all(first, last);
   for (const unsigned number : own_descriptors()) {

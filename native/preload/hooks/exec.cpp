@@ -258,11 +258,15 @@ HOOK_EXEC_LIST(execle, hook_execve(path, list, following))
     pins.add(attributes, sizeof *attributes);                                                   \
     pins.add(child, sizeof *child);                                                             \
     wire_environment();                                                                         \
+    if (IS_MISSING(name)) return ENOSYS;                                                        \
     if (exec.failed) return ENOMEM;                                                             \
     return NEXT(name)(child, exec.path, actions, attributes, exec.arguments, exec.environment); \
   }
 HOOK_SPAWN(posix_spawn)
 HOOK_SPAWN(posix_spawnp)
+// These are from glibc 2.39, and give a descriptor in place of the child's id.
+HOOK_SPAWN(pidfd_spawn)
+HOOK_SPAWN(pidfd_spawnp)
 
 HOOK(int, system, (const char* command)) {
   return with_shell(command, [&] { return NEXT(system)(command); });

@@ -11,13 +11,24 @@
 namespace ebbtide::preload {
 namespace {
 
+void* our_hook(const char* name) {
+  return look_up(dlopen(library_path(), RTLD_LAZY | RTLD_NOLOAD), name);
+}
+
+// A program that asks whether libc has a function must not find a hook with nothing behind it. It
+// would pass over its own way for an older libc, as Java has for fstatat64().
+__attribute__((noinline)) void* look_up_missing(void* handle, const char* name) {
+  void* function = look_up(handle, name);
+  return function != nullptr && function == our_hook(name) ? look_up(RTLD_NEXT, name) : function;
+}
+
 // ctypes.CDLL("libc.so.6") and the like ask one library for a function. They get our hook for it.
 __attribute__((noinline)) void* look_up_in_library(void* handle, const char* name) {
   void* function = look_up(handle, name);
   if (function == nullptr) return nullptr;
   if (!is_replaced(name, function)) return redirect_driver_call(name, function);
   // Ask this library, since the first definition in the process may be the caller's own wrapper.
-  return look_up(dlopen(library_path(), RTLD_LAZY | RTLD_NOLOAD), name);
+  return our_hook(name);
 }
 
 __attribute__((noinline)) void warn_of_deep_binding(const char* path) {
@@ -37,8 +48,8 @@ __attribute__((noinline)) void warn_of_deep_binding(const char* path) {
 // libc interprets the two pseudo-handles by the return address, so this must end in a tail call.
 EXPORT(void*, dlsym, (void* handle, const char* name))
 void* hook_dlsym(void* handle, const char* name) {
-  const LookUp find =
-      handle == RTLD_NEXT || handle == RTLD_DEFAULT ? libc_dlsym() : &look_up_in_library;
+  LookUp find = handle == RTLD_NEXT || handle == RTLD_DEFAULT ? libc_dlsym() : &look_up_in_library;
+  if (handle != RTLD_NEXT && is_missing_from_this_libc(name)) find = &look_up_missing;
   return find(handle, name);
 }
 

@@ -23,6 +23,7 @@
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
 #include "preload/support/libc_code.hpp"
+#include "preload/support/library_paths.hpp"
 #include "preload/support/unpaged_callers.hpp"
 
 #define CALLER __builtin_return_address(0)
@@ -236,7 +237,7 @@ std::size_t recorded_size(BlockMap::Entry entry, Address start, const char* call
   return entry.medium_size();
 }
 
-void free_slowly(void* block, BlockMap::Entry entry);
+void free_slowly(void* block, BlockMap::Entry entry, const void* caller);
 void* allocate_plain(std::size_t size, const void* caller);
 void* allocate_aligned(std::size_t alignment, std::size_t size, const void* caller);
 void* reallocate(void* block, std::size_t size, const void* caller);
@@ -272,7 +273,7 @@ HOOK(void, free, (void* block)) {
     }
     abandon_fast_path();
   }
-  free_slowly(block, entry);
+  free_slowly(block, entry, CALLER);
 }
 
 // These are from C23. An allocator that has them would otherwise be handed our blocks.
@@ -351,9 +352,11 @@ HOOK_DEFERRING(int, mallopt, (int option, int value), (option, value))
 HOOK_DEFERRING(int, malloc_info, (int options, FILE* stream), (options, stream))
 HOOK_DEFERRING(void, malloc_stats, (), ())
 HOOK_DEFERRING(struct mallinfo, mallinfo, (), ())
-#if __GLIBC_PREREQ(2, 33)
-HOOK_DEFERRING(struct mallinfo2, mallinfo2, (), ())
-#endif
+// A wheel is built with headers that lack this one's type, and runs where libc has it.
+struct WideMallocInfo {
+  std::size_t counts[10];
+};
+HOOK_DEFERRING(WideMallocInfo, mallinfo2, (), ())
 
 // A program that brings its own allocator keeps it for small blocks. It may ask that about them.
 void prepare_malloc() {
@@ -363,7 +366,7 @@ void prepare_malloc() {
 
 namespace {
 
-__attribute__((noinline)) void free_slowly(void* block, BlockMap::Entry entry) {
+__attribute__((noinline)) void free_slowly(void* block, BlockMap::Entry entry, const void* caller) {
   const SignalsDeferred deferred;
   const Address start = address_of(block);
   if (Slot slot{}; entry.is_slab() && entry.slab().find_live(block, slot)) {
@@ -373,6 +376,7 @@ __attribute__((noinline)) void free_slowly(void* block, BlockMap::Entry entry) {
   } else if (is_managed(block)) {
     heap().free(block);
   } else if (!bootstrap.owns(block) && is_ready(link_free)) {
+    if (is_loader(caller)) wait_for_library_searches();
     NEXT(free)(block);
   }
 }

@@ -146,6 +146,7 @@ PLAIN(mknod, "s") PLAIN(mknodat, ".s") PLAIN(chmod, "s") PLAIN(fchmodat, ".s") P
 PLAIN(lchown, "s") PLAIN(fchownat, ".s") PLAIN_64(truncate, "s") PLAIN(utime, "s")
 PLAIN(utimes, "s") PLAIN(utimensat, ".sp") PLAIN(futimens, ".p") PLAIN(inotify_add_watch, ".s")
 PLAIN(lutimes, "s") PLAIN(futimesat, ".s") PLAIN(lchmod, "s") PLAIN(__xmknod, ".s")
+PLAIN(__xmknodat, "..s")
 PLAIN(getxattr, "ss3") PLAIN(lgetxattr, "ss3") PLAIN(fgetxattr, ".s3") PLAIN(setxattr, "ss3")
 PLAIN(lsetxattr, "ss3") PLAIN(fsetxattr, ".s3") PLAIN(listxattr, "s2") PLAIN(llistxattr, "s2")
 PLAIN(flistxattr, ".2") PLAIN(removexattr, "ss") PLAIN(lremovexattr, "ss") PLAIN(fremovexattr, ".s")

@@ -9,6 +9,7 @@
 
 #include "preload/engine/arena.hpp"
 #include "preload/engine/engine.hpp"
+#include "preload/hooks/call_numbers.hpp"
 #include "preload/hooks/dma.hpp"
 #include "preload/hooks/exports.hpp"
 #include "preload/hooks/futex.hpp"
@@ -76,7 +77,7 @@ std::optional<long> through_hook(long number, Words words) {
     case SYS_execve: return through(hook_execve, words);
     case SYS_execveat: return through(hook_execveat, words);
     case SYS_close: return through(hook_close, words);
-    case SYS_close_range: return through(hook_close_range, words);
+    case kCloseRange: return through(hook_close_range, words);
     case SYS_dup3: return through(hook_dup3, words);
 #ifdef SYS_dup2
     case SYS_dup2: return through(hook_dup2, words);
@@ -126,7 +127,7 @@ std::optional<long> through_hook_once(long number, const Words& words) {
 bool takes_no_buffer(long number) {
   constexpr std::array<long, 9> kCalls{SYS_gettid,      SYS_getpid,     SYS_tgkill,
                                        SYS_sched_yield, SYS_membarrier, SYS_exit,
-                                       SYS_exit_group,  SYS_clone,      SYS_pidfd_open};
+                                       SYS_exit_group,  SYS_clone,      kPidfdOpen};
   return std::ranges::find(kCalls, number) != kCalls.end();
 }
 
@@ -162,15 +163,14 @@ bool is_libuv_probe(const Words& words) {
 }  // namespace
 
 bool is_allowed(long number, const Words& words) {
-  constexpr long kOpenat2 = 437;  // older headers lack it
   if (number == SYS_openat || number == kOpenat2) return may_open(from_word<const char*>(words[1]));
 #ifdef SYS_open
   if (number == SYS_open) return may_open(from_word<const char*>(words[0]));
 #endif
-  if (number == SYS_io_uring_setup) return may_use("io_uring", ENOSYS, is_libuv_probe(words));
+  if (number == kIoUringSetup) return may_use("io_uring", ENOSYS, is_libuv_probe(words));
   if (number == SYS_io_setup) return may_use("asynchronous I/O", ENOSYS);
   if (!wire_for_kernel(number, words)) return false;
-  if (number != SYS_io_uring_register) return true;
+  if (number != kIoUringRegister) return true;
   // The later two requests take a structure that holds the list and its length.
   constexpr int kBuffers = 0, kTaggedBuffers = 15, kUpdateBuffers = 16;
   const auto request = static_cast<int>(words[1]);

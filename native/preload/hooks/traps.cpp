@@ -12,6 +12,7 @@
 #include "platform/process.hpp"
 #include "preload/engine/arena.hpp"
 #include "preload/hooks/call_arguments.hpp"
+#include "preload/hooks/call_numbers.hpp"
 #include "preload/hooks/call_shapes.hpp"
 #include "preload/hooks/exports.hpp"
 #include "preload/hooks/futex.hpp"
@@ -32,8 +33,6 @@ thread_local constinit Trap* transferring_trap = nullptr;
 #ifdef __x86_64__
 
 namespace {
-
-constexpr long kClone3 = 435, kCloseRange = 436;  // older headers lack them
 
 long as_kernel_result(long result) { return result == -1 ? -errno : result; }
 
@@ -65,10 +64,11 @@ bool is_on_pageable_stack(Address address) {
 }
 
 void wire_for_child(const CloneRequest& request) {
+  constexpr std::uint64_t kClonePidfd = 0x1000;  // older headers lack it
   const auto keep = [&](std::uint64_t flags, Address id) {
     if ((request.flags & flags) != 0) wire_or_stop(bytes_at(id), sizeof(int), "a thread's id");
   };
-  keep(CLONE_PIDFD, request.pidfd);
+  keep(kClonePidfd, request.pidfd);
   keep(CLONE_PARENT_SETTID, request.parent_id);
   keep(CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID, request.child_id);
   if (is_on_pageable_stack(request.stack + request.stack_size - 1)) {

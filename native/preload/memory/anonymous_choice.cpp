@@ -5,6 +5,7 @@
 #include "ledger/protocol.hpp"
 #include "platform/memory.hpp"
 #include "preload/memory/anonymous_access.hpp"
+#include "preload/support/job.hpp"
 #include "preload/support/unpaged_callers.hpp"
 
 namespace ebbtide::preload::anonymous {
@@ -32,10 +33,10 @@ bool is_scattering_hint(Address hint, int flags) {
 bool can_be_paged(const MapRequest& request, const void* caller) {
   constexpr int kHarmless =
       MAP_NORESERVE | MAP_POPULATE | MAP_NONBLOCK | MAP_FIXED | MAP_FIXED_NOREPLACE;
-  return pages_all_memory() && !has_stopped &&
-         (request.flags & ~kHarmless) == (MAP_PRIVATE | MAP_ANONYMOUS) &&
+  return !has_stopped && (request.flags & ~kHarmless) == (MAP_PRIVATE | MAP_ANONYMOUS) &&
          (request.protection & ~sys::kReadWrite) == 0 && request.offset == 0 &&
-         !is_unpaged_caller(caller);
+         (pages_all_memory() ? !is_unpaged_caller(caller)
+                             : has_job() && is_tensor_allocator(caller));
 }
 
 void stop_paging_new_mappings() { has_stopped = true; }

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <span>
 #include <string_view>
+#include <utility>
 
 // The linker defines these around the section.
 extern "C" __attribute__((visibility("hidden"))) ebbtide::preload::Hook first_hook[] __asm__(
@@ -18,6 +19,21 @@ namespace ebbtide::preload {
 namespace {
 
 std::span<Hook> hooks() { return {first_hook, last_hook}; }
+
+// Before glibc 2.36, dlsym finds a function's first version, which has other types or behaviour.
+void* in_current_version(const char* name, void* found) {
+  constexpr std::pair<std::string_view, const char*> kVersions[] = {
+      {"pthread_cond_", "GLIBC_2.3.2"},
+      {"timer_", "GLIBC_2.3.3"},
+      {"lio_listio", "GLIBC_2.4"},
+      {"posix_spawn", "GLIBC_2.15"}};
+  for (const auto& [prefix, version] : kVersions) {
+    if (!std::string_view(name).starts_with(prefix)) continue;
+    if (found != dlvsym(RTLD_NEXT, name, "GLIBC_2.2.5")) break;
+    if (void* current = dlvsym(RTLD_NEXT, name, version)) return current;
+  }
+  return found;
+}
 
 }  // namespace
 
@@ -46,12 +62,7 @@ const char* library_path() {
 
 void* Hook::resolve() {
   const int saved_errno = errno;
-  // Before glibc 2.36, dlsym finds the oldest version, whose objects are of another type.
-  const std::string_view wanted = name;
-  void* function = nullptr;
-  if (wanted.starts_with("pthread_cond_")) function = dlvsym(RTLD_NEXT, name, "GLIBC_2.3.2");
-  if (wanted.starts_with("timer_")) function = dlvsym(RTLD_NEXT, name, "GLIBC_2.3.3");
-  if (function == nullptr) function = look_up(RTLD_NEXT, name);
+  void* function = in_current_version(name, look_up(RTLD_NEXT, name));
   if (function == nullptr) function = reinterpret_cast<void*>(&missing_from_this_libc);
   resolved = function;
   errno = saved_errno;

@@ -33,6 +33,9 @@ void* look_up(void* handle, const char* name);
 
 // Takes the place of a function that this libc lacks, and fails with ENOSYS.
 long missing_from_this_libc();
+inline bool is_missing_from_this_libc(const char* name) {
+  return is_replaced(name, reinterpret_cast<void*>(&missing_from_this_libc));
+}
 // Where this library was loaded from.
 const char* library_path();
 

@@ -10,6 +10,7 @@ void find_libc_code();
 // Whether the address is in the code of libc or the loader. What those allocate for themselves
 // reaches the kernel without passing our hooks, so it must not be paged.
 bool is_libc(const void* code);
+bool is_loader(const void* code);
 Range code_of_libc();
 
 }  // namespace ebbtide::preload

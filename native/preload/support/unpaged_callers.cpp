@@ -5,24 +5,12 @@
 
 #include <algorithm>
 #include <array>
-#include <span>
 #include <string_view>
 
-#include "base/units.hpp"
 #include "preload/support/hook.hpp"
+#include "preload/support/library_paths.hpp"
 
 namespace ebbtide::preload {
-
-// What _dl_find_object() fills, which older headers lack.
-struct FoundObject {
-  unsigned long long flags;
-  void* start;
-  void* end;
-  link_map* library;
-  std::array<unsigned long long, 16> rest;
-};
-extern "C" __attribute__((weak, visibility("default"))) int find_object(
-    const void*, FoundObject*) __asm__("_dl_find_object");
 
 namespace {
 
@@ -36,28 +24,6 @@ constexpr auto kDrivers = std::to_array<std::string_view>(
 // The loader keeps one copy of each library's path, so its address names the library.
 constinit std::array<const char*, 3> allocator_paths{};
 
-// Null for code that lies in no library.
-const char* path_of(const void* code) {
-  if (FoundObject found{}; find_object != nullptr) {
-    return find_object(code, &found) == 0 ? found.library->l_name : nullptr;
-  }
-  struct Search {
-    Address code;
-    const char* path;
-  } search{address_of(code), nullptr};
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, std::size_t, void* raw_search) {
-        auto& [wanted, path] = *static_cast<Search*>(raw_search);
-        for (const auto& segment : std::span(library->dlpi_phdr, library->dlpi_phnum)) {
-          const Range loaded{library->dlpi_addr + segment.p_vaddr, segment.p_memsz};
-          if (segment.p_type == PT_LOAD && loaded.contains(wanted)) path = library->dlpi_name;
-        }
-        return path != nullptr ? 1 : 0;
-      },
-      &search);
-  return search.path;
-}
-
 // A program that only takes the function's address has a symbol for it too, but an undefined one.
 const char* path_of_definition(void* function) {
   Dl_info library{};
@@ -68,6 +34,11 @@ const char* path_of_definition(void* function) {
     return nullptr;
   }
   return path_of(function);
+}
+
+std::string_view file_name(std::string_view path) {
+  path.remove_prefix(path.rfind('/') + 1);
+  return path;
 }
 
 }  // namespace
@@ -82,10 +53,14 @@ bool is_unpaged_caller(const void* code) {
   const char* const path = path_of(code);
   if (path == nullptr) return false;
   if (std::ranges::find(allocator_paths, path) != allocator_paths.end()) return true;
-  std::string_view name = path;
-  name.remove_prefix(name.rfind('/') + 1);
+  const std::string_view name = file_name(path);
   if (name.starts_with("libpthread.")) return true;  // a part of libc, before glibc 2.34
   return std::ranges::any_of(kDrivers, [&](auto start) { return name.starts_with(start); });
+}
+
+bool is_tensor_allocator(const void* code) {
+  const char* const path = path_of(code);
+  return path != nullptr && file_name(path) == "libc10.so";
 }
 
 }  // namespace ebbtide::preload
