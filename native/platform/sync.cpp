@@ -18,6 +18,8 @@ int operation(int base, FutexScope scope) {
 void relax() {
 #ifdef __x86_64__
   __builtin_ia32_pause();
+#else
+  __asm__ volatile("isb");  // `yield` takes no time on most cores
 #endif
 }
 

@@ -153,7 +153,7 @@ HOOK(int, sigaltstack, (const stack_t* stack, stack_t* old)) {
   SignalStack* ours = SignalStack::ensure();
   const Address here = address_of(__builtin_frame_address(0));
   stack_t previous = ours != nullptr ? ours->program_stack.describe(here) : stack_t{};
-  if (stack != nullptr && kMovesFrames && ours != nullptr && ours->belongs_to_caller()) {
+  if (stack != nullptr && ours != nullptr && ours->belongs_to_caller()) {
     const SignalsBlocked blocked;
     if (const int error = ours->program_stack.change(wanted, here); error != 0) return fail(error);
   } else if (stack != nullptr || ours == nullptr) {

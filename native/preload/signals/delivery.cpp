@@ -65,7 +65,7 @@ void run_on_programs_stack(SignalStack& ours, const Delivery& delivery, siginfo_
 }
 
 bool must_move(const SignalStack& stack, const Delivery& delivery, const ucontext_t* context) {
-  return kMovesFrames && stack.range().contains(address_of(context)) &&
+  return stack.range().contains(address_of(context)) &&
          !stack.range().contains(free_stack_top(*context)) &&
          !(delivery.wants_signal_stack && handlers_stay_on_our_stacks);
 }

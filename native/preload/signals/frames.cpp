@@ -1,15 +1,12 @@
 #include "preload/signals/frames.hpp"
 
 #include <cerrno>
-#include <cstdlib>
 #include <cstring>
 
 namespace ebbtide::preload {
 
-// From the bottom, a frame holds the return address, the context, the siginfo and the vector
-// registers.
 SignalFrame::SignalFrame(siginfo_t* info, ucontext_t* context, Range stack)
-    : range_(Range::between(address_of(context) - sizeof(void*), stack.end())),
+    : range_(Range::between(address_of(context) - kBelowContext, stack.end())),
       info_(address_of(info)),
       context_(address_of(context)) {}
 
@@ -57,7 +54,50 @@ void SignalFrame::enter(Entry entry, int signal, sighandler_t handler, KernelMas
 
 #else
 
-std::optional<bool> was_write(const ucontext_t&) { return std::nullopt; }
+// Unwinders and debuggers know a signal frame by these two instructions. They look up the one
+// before a return address, which must therefore have no unwind table either.
+extern "C" __attribute__((visibility("hidden"))) const char ebbtide_end_of_signal[];
+__asm__(R"(
+  .pushsection .text
+  .balign 4
+  nop
+ebbtide_end_of_signal:
+  mov x8, 139  // rt_sigreturn
+  svc 0
+  .popsection
+)");
+
+namespace {
+
+// Such records follow the registers in a context.
+struct Record {
+  std::uint32_t magic, size;
+  std::uint64_t value;
+};
+constexpr std::uint32_t kSyndromeRecord = 0x45535201, kOverflowRecord = 0x45585401;
+
+Record* find_record(const ucontext_t& context, std::uint32_t magic) {
+  const Range records{address_of(context.uc_mcontext.__reserved),
+                      sizeof context.uc_mcontext.__reserved};
+  for (Address at = records.start; at + sizeof(Record) <= records.end();) {
+    auto* record = reinterpret_cast<Record*>(at);
+    if (record->size == 0) break;
+    if (record->magic == magic) return record;
+    at += record->size;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+// An atomic operation on an absent page counts as a read, and then faults again as a write.
+std::optional<bool> was_write(const ucontext_t& context) {
+  constexpr std::uint64_t kDataAbort = 0x24, kWriteBit = 1 << 6, kCacheMaintenanceBit = 1 << 8;
+  const Record* syndrome = find_record(context, kSyndromeRecord);
+  if (syndrome == nullptr) return std::nullopt;
+  return (syndrome->value >> 26 & 0x3F) == kDataAbort &&
+         (syndrome->value & (kWriteBit | kCacheMaintenanceBit)) == kWriteBit;
+}
 
 bool interrupted_a_system_call(const ucontext_t& context) {
   return static_cast<long>(context.uc_mcontext.regs[0]) == -EINTR;
@@ -65,8 +105,38 @@ bool interrupted_a_system_call(const ucontext_t& context) {
 
 Address free_stack_top(const ucontext_t& context) { return context.uc_mcontext.sp; }
 
-void SignalFrame::copy_to(const SignalFrame&) const { std::abort(); }
-void SignalFrame::enter(Entry, int, sighandler_t, KernelMask) const { std::abort(); }
+void SignalFrame::copy_to(const SignalFrame& other) const {
+  std::memcpy(bytes_at(other.start()), bytes_at(start()), range_.size);
+  // Long vector registers lie beyond the context, at an address that this record holds.
+  Record* overflow = find_record(*reinterpret_cast<ucontext_t*>(other.context_), kOverflowRecord);
+  if (overflow != nullptr) overflow->value += other.start() - start();
+}
+
+void SignalFrame::enter(Entry entry, int signal, sighandler_t handler, KernelMask mask) const {
+  const Address outer_frame = reinterpret_cast<ucontext_t*>(context_)->uc_mcontext.regs[29];
+  const Address words[]{static_cast<Address>(signal),
+                        info_,
+                        context_,
+                        reinterpret_cast<Address>(handler),
+                        mask,
+                        start(),
+                        outer_frame,
+                        address_of(ebbtide_end_of_signal),
+                        reinterpret_cast<Address>(entry)};
+  __asm__ volatile(R"(
+    mov x16, %0
+    ldp x0, x1, [x16]
+    ldp x2, x3, [x16, 16]
+    ldp x4, x5, [x16, 32]
+    ldp x29, x30, [x16, 48]
+    ldr x16, [x16, 64]
+    mov sp, x5
+    br x16)"
+                   :
+                   : "r"(words)
+                   : "memory");
+  __builtin_unreachable();
+}
 
 #endif
 

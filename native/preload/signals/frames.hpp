@@ -12,15 +12,19 @@
 
 namespace ebbtide::preload {
 
+// From the bottom, a frame holds the return address, the context, the siginfo and the vector
+// registers on x86-64. On AArch64 it holds the siginfo, and the context with those registers.
 #ifdef __x86_64__
-inline constexpr bool kMovesFrames = true;
+inline constexpr std::size_t kBelowContext = sizeof(void*), kPushedByCall = sizeof(void*);
+inline constexpr std::size_t kSmallestSignalStack = 2048;  // the kernel's MINSIGSTKSZ
 #else
-inline constexpr bool kMovesFrames = false;
+inline constexpr std::size_t kBelowContext = sizeof(siginfo_t), kPushedByCall = 0;
+inline constexpr std::size_t kSmallestSignalStack = 5120;
 #endif
 
 // For a handler to ask whether the kernel called it, rather than another handler that chains to it.
 #define IS_CALLED_BY_KERNEL(context) \
-  (!::ebbtide::preload::kMovesFrames || __builtin_dwarf_cfa() == (context))
+  (address_of(__builtin_dwarf_cfa()) - kPushedByCall == address_of(context) - kBelowContext)
 
 // Gives nothing if the processor does not tell.
 std::optional<bool> was_write(const ucontext_t& context);

@@ -2,11 +2,12 @@
 
 #include <cerrno>
 
+#include "preload/signals/frames.hpp"
+
 namespace ebbtide::preload {
 namespace {
 
 constexpr int kAutoDisarm = static_cast<int>(1U << 31);  // SS_AUTODISARM, which libc does not name
-constexpr std::size_t kSmallest = 2048;                  // the kernel's MINSIGSTKSZ
 
 bool disables(const stack_t& stack) { return (stack.ss_flags & SS_DISABLE) != 0; }
 
@@ -30,7 +31,7 @@ int ProgramSignalStack::change(const stack_t& stack, Address stack_pointer) {
   if (is_in_use_at(stack_pointer)) return EPERM;
   const int mode = stack.ss_flags & ~kAutoDisarm;
   if (mode != 0 && mode != SS_DISABLE && mode != SS_ONSTACK) return EINVAL;
-  if (!disables(stack) && stack.ss_size < kSmallest) return ENOMEM;
+  if (!disables(stack) && stack.ss_size < kSmallestSignalStack) return ENOMEM;
   set(stack);
   return 0;
 }

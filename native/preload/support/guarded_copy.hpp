@@ -1,6 +1,6 @@
 // Copies to or from an address that the program has named, as the kernel would: a page that is out
-// comes back, and a bad address makes the copy fail instead of the process. On AArch64 a bad
-// address is a crash. All of this is signal-safe. Faults must not be blocked.
+// comes back, and a bad address makes the copy fail instead of the process. All of this is
+// signal-safe. Faults must not be blocked.
 #pragma once
 
 #include <ucontext.h>
