@@ -49,4 +49,9 @@ inline constexpr std::size_t kCodeLineTable = 120;
 inline constexpr std::size_t kBytesData = 16;
 inline constexpr std::size_t kStringState = 16;
 
+// From 3.14 on, each thread of a free-threaded build runs its own copy of the bytecode. The frame
+// has an index into a list of them, and the list's address comes just before the original.
+inline constexpr std::size_t kFrameCopyIndex = 72;
+inline constexpr std::size_t kFirstCopy = 8;
+
 }  // namespace ebbtide::preload

@@ -66,6 +66,18 @@ Address follow(Address object, std::size_t field) {
   return object != 0 && copy_thread_state(object + field, &target, sizeof target) ? target : 0;
 }
 
+// `frame` is the address of a copy of the frame's head.
+Address instruction_in_original(const PythonLayout& layout, Address code, Address frame) {
+  const auto instruction = read<Address>(frame + kFrameInstruction);
+  if (layout.object_head != 32 || layout.minor_version < 14) return instruction;
+  const auto index = read<std::uint32_t>(frame + kFrameCopyIndex);
+  if (index == 0) return instruction;
+  const Address original = code + layout.object_head + layout.code_bytecode;
+  // Another thread may replace the list. A stale one gives at worst another line of this function.
+  const Address copies = follow(original - sizeof(Address), 0);
+  return instruction - follow(copies, kFirstCopy + index * sizeof(Address)) + original;
+}
+
 // co_linetable, as CPython's InternalDocs/code_objects.md sets it out.
 class LineTable {
  public:
@@ -149,7 +161,7 @@ std::optional<PythonFrame> PythonFrame::first_from(const PythonLayout& layout, A
     }
     // In 3.11 a frame is still linked while its code is being freed, which can run callbacks.
     if (layout.minor_version == 11 && read<std::int64_t>(code) <= 0) continue;
-    return PythonFrame(layout, code, read<Address>(head + kFrameInstruction), frame);
+    return PythonFrame(layout, code, instruction_in_original(layout, code, head), frame);
   }
   return std::nullopt;
 }
@@ -161,8 +173,7 @@ std::uint32_t PythonFrame::line() const {
   const Address body = code_ + layout_->object_head;
   const auto first_line = read<std::uint32_t>(body + layout_->code_first_line);
   const Range bytecode{body + layout_->code_bytecode, read<std::size_t>(body) * kInstructionBytes};
-  // The frame has not begun, or runs a free-threaded build's copy of the code for this thread.
-  if (!bytecode.contains(instruction_)) return first_line;
+  if (!bytecode.contains(instruction_)) return first_line;  // the frame has not begun
   const Address table = read<Address>(body + kCodeLineTable) + layout_->object_head;
   LineTable lines({reinterpret_cast<const std::uint8_t*>(bytes_at(table + kBytesData)),
                    read<std::size_t>(table)});
