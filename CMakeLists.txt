@@ -3,6 +3,8 @@ project(ebbtide LANGUAGES CXX)
 
 option(EBBTIDE_PACKAGE "Build the preload library and the Python module" ON)
 option(EBBTIDE_TESTS "Build the core's tests, which need doctest but not Python" OFF)
+set(EBBTIDE_CODEC_SOURCES "" CACHE PATH
+  "What scripts/fetch_codecs.py made, to compile lz4 and zstd in and not load the system's")
 set(EBBTIDE_SANITIZE "" CACHE STRING "Sanitizers for the tests: address,undefined or thread")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -30,6 +32,21 @@ target_compile_options(ebbtide_core
   PRIVATE -fno-exceptions)
 target_link_libraries(ebbtide_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
+if(EBBTIDE_CODEC_SOURCES)
+  enable_language(C)
+  add_library(ebbtide_codecs STATIC ${EBBTIDE_CODEC_SOURCES}/lz4.c ${EBBTIDE_CODEC_SOURCES}/zstd.c)
+  # Only zstd's fastest level is used.
+  foreach(strategy DFAST GREEDY LAZY LAZY2 BTLAZY2 BTOPT BTULTRA)
+    target_compile_definitions(ebbtide_codecs PRIVATE ZSTD_EXCLUDE_${strategy}_BLOCK_COMPRESSOR)
+  endforeach()
+  target_compile_options(ebbtide_codecs PRIVATE -ffunction-sections -fdata-sections)
+  target_link_libraries(ebbtide_core PRIVATE ebbtide_codecs)
+  set_source_files_properties(native/storage/codecs.cpp
+    PROPERTIES COMPILE_DEFINITIONS EBBTIDE_CODECS_BUILT_IN)
+  install(FILES ${EBBTIDE_CODEC_SOURCES}/LICENSE.lz4 ${EBBTIDE_CODEC_SOURCES}/LICENSE.zstd
+    DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
+endif()
+
 if(EBBTIDE_PACKAGE)
   # This library is loaded into any program, so it needs only libc, and nothing in it may
   # allocate or bind a symbol lazily while it serves a fault.
@@ -40,21 +57,28 @@ if(EBBTIDE_PACKAGE)
   target_compile_options(ebbtide PRIVATE
     -fno-exceptions -ftls-model=initial-exec -U_FORTIFY_SOURCE ${no_builtins})
   target_link_libraries(ebbtide PRIVATE ebbtide_core)
+  set(exports ${PROJECT_SOURCE_DIR}/native/preload/exports.map)
+  set_target_properties(ebbtide PROPERTIES LINK_DEPENDS ${exports})
   # Hooks call one another, never the program's own. Before glibc 2.34, librt has some of their next.
   target_link_options(ebbtide PRIVATE
-    -static-libstdc++ -static-libgcc
+    -static-libstdc++ -static-libgcc LINKER:--version-script=${exports}
     LINKER:-Bsymbolic-functions LINKER:--push-state,--no-as-needed,-lrt,--pop-state
     LINKER:-z,now LINKER:-z,defs LINKER:--as-needed LINKER:--exclude-libs,ALL LINKER:--gc-sections)
 
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
+  # The others rely on the GIL, so a free-threaded Python turns it on as it imports them.
+  set(threading_of_core FREE_THREADED)
+  set(threading_of_placement FREE_THREADED)
   # A module for each folder, so that the launcher loads only what it needs.
   file(GLOB binding_folders CONFIGURE_DEPENDS LIST_DIRECTORIES true native/bindings/*)
   foreach(folder IN LISTS binding_folders)
     cmake_path(GET folder FILENAME name)
     file(GLOB binding_sources CONFIGURE_DEPENDS ${folder}/*.cpp)
     if(binding_sources)
-      nanobind_add_module(_${name} NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${binding_sources})
+      nanobind_add_module(_${name} NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+        STABLE_ABI ${threading_of_${name}} ${binding_sources})
+      target_link_options(_${name} PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
       target_link_libraries(_${name} PRIVATE ebbtide_core)
       install(TARGETS _${name} LIBRARY DESTINATION ebbtide)
     endif()

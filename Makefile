@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv. ARGS goes to pytest, doctest or the benchmark.
+# Each target sets up what it needs in .venv. ARGS goes to pytest, doctest or the script.
 PYTHON ?= python3
 ARGS ?=
 
@@ -16,7 +16,7 @@ MINDSPORE := $(VENV)/mindspore
 LOCKED := flock $(VENV)/.lock
 CXX_FILES = $(shell find native tests -name '*.cpp' -o -name '*.hpp')
 
-.PHONY: setup build demo test test-long test-native bench lint format clean
+.PHONY: setup build demo test test-long test-native test-platforms wheels bench lint format clean
 .NOTPARALLEL:
 
 setup: $(VENV)/.with-test $(VENV)/.with-dev build
@@ -34,6 +34,12 @@ test: $(VENV)/.with-test build
 
 test-long: $(VENV)/.with-test $(VENV)/.with-test-long $(MINDSPORE)/.installed build
 	"$(BIN)/python" -m pytest -m long --timeout 3600 $(ARGS)
+
+test-platforms: $(VENV)/.with-test $(VENV)/.with-wheels build
+	"$(BIN)/python" -m pytest -m platform --timeout 3600 $(ARGS)
+
+wheels: $(VENV)/.with-wheels
+	"$(BIN)/python" scripts/build_wheels.py $(ARGS)
 
 test-native: test-native-asan test-native-tsan
 

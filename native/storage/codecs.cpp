@@ -4,6 +4,7 @@
 #include <gnu/libc-version.h>
 
 #include <cstring>
+#include <type_traits>
 
 namespace ebbtide {
 namespace {
@@ -12,13 +13,30 @@ constexpr int kZstdLevel = 1;
 constexpr auto kLz4 = static_cast<std::size_t>(Codec::kLz4);
 constexpr auto kZstd = static_cast<std::size_t>(Codec::kZstd);
 
-template <class Function>
-bool find(void* library, const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(dlsym(library, name));
-  return function != nullptr;
+}  // namespace
+
+#ifdef EBBTIDE_CODECS_BUILT_IN
+
+// The symbol gets a name of ours, so that it takes the type which the member gives it.
+#define FIND(library, name, member)                                                \
+  [&] {                                                                            \
+    extern std::remove_pointer_t<decltype(member)> built_in_##name __asm__(#name); \
+    return member = built_in_##name, static_cast<void>(library), true;             \
+  }()
+
+void Codecs::load() {
+  load_lz4(nullptr);
+  load_zstd(nullptr);
 }
 
-}  // namespace
+const char* Codecs::origin(Codec codec) {
+  return codec == Codec::kLz4 ? "the built-in lz4" : "the built-in zstd";
+}
+
+#else
+
+#define FIND(library, name, member) \
+  ((member) = reinterpret_cast<decltype(member)>(dlsym(library, #name)), (member) != nullptr)
 
 // The libraries go into a namespace of their own. Otherwise a program that brings other versions
 // with the same names would be given ours.
@@ -36,25 +54,29 @@ void Codecs::load() {
   }
 }
 
+const char* Codecs::origin(Codec codec) { return kCodecLibraries[static_cast<std::size_t>(codec)]; }
+
+#endif
+
 void Codecs::load_lz4(void* library) {
   const char* (*version)() = nullptr;
-  if (find(library, "LZ4_versionString", version) &&
-      find(library, "LZ4_sizeofState", lz4_.state_size) &&
-      find(library, "LZ4_compress_fast_extState", lz4_.compress) &&
-      find(library, "LZ4_decompress_safe", lz4_.decompress)) {
+  if (FIND(library, LZ4_versionString, version) &&
+      FIND(library, LZ4_sizeofState, lz4_.state_size) &&
+      FIND(library, LZ4_compress_fast_extState, lz4_.compress) &&
+      FIND(library, LZ4_decompress_safe, lz4_.decompress)) {
     versions_[kLz4] = version();
   }
 }
 
 void Codecs::load_zstd(void* library) {
   const char* (*version)() = nullptr;
-  if (find(library, "ZSTD_versionString", version) &&
-      find(library, "ZSTD_estimateCCtxSize", zstd_.compressor_size) &&
-      find(library, "ZSTD_estimateDCtxSize", zstd_.decompressor_size) &&
-      find(library, "ZSTD_initStaticCCtx", zstd_.make_compressor) &&
-      find(library, "ZSTD_initStaticDCtx", zstd_.make_decompressor) &&
-      find(library, "ZSTD_compressCCtx", zstd_.compress) &&
-      find(library, "ZSTD_decompressDCtx", zstd_.decompress)) {
+  if (FIND(library, ZSTD_versionString, version) &&
+      FIND(library, ZSTD_estimateCCtxSize, zstd_.compressor_size) &&
+      FIND(library, ZSTD_estimateDCtxSize, zstd_.decompressor_size) &&
+      FIND(library, ZSTD_initStaticCCtx, zstd_.make_compressor) &&
+      FIND(library, ZSTD_initStaticDCtx, zstd_.make_decompressor) &&
+      FIND(library, ZSTD_compressCCtx, zstd_.compress) &&
+      FIND(library, ZSTD_decompressDCtx, zstd_.decompress)) {
     versions_[kZstd] = version();
   }
 }

@@ -1,4 +1,5 @@
-// The system's lz4 and zstd libraries, loaded at run time so that neither is needed to install.
+// lz4 and zstd. A wheel has them built in. Any other build loads the system's libraries at run
+// time, so that neither is needed to install.
 #pragma once
 
 #include <array>
@@ -20,8 +21,10 @@ struct CodecWorkspace {
 // Everything but load() is signal-safe, and may be called only for a codec that has been loaded.
 class Codecs {
  public:
-  // Call it once. It takes the dynamic loader's lock, and uses malloc.
+  // Call it once. It may take the dynamic loader's lock, and use malloc.
   void load();
+  // Where the codec is looked for, as `ebbtide doctor` names it.
+  static const char* origin(Codec codec);
   // Null if the codec was not found.
   const char* version(Codec codec) const { return versions_[static_cast<std::size_t>(codec)]; }
 

@@ -80,6 +80,13 @@ def test_an_ordinary_user_without_a_home_can_page(wheel, folder):
     assert_pages(ebbtide, folder, env={"HOME": "/nonexistent", "EBBTIDE_SPILL_DIR": ""}, **NOBODY)
 
 
+def test_the_preload_library_exports_only_c_functions():
+    listing = run(["nm", "--dynamic", "--defined-only", find_preload_library()]).succeeded().stdout
+    symbols = {tuple(line.split()[1:]) for line in listing.splitlines()}
+    assert ("T", "malloc") in symbols
+    assert [name for kind, name in symbols if kind != "T" or name.startswith("_Z")] == []
+
+
 def test_the_preload_library_needs_only_libc():
     listing = (
         run(["readelf", "--dynamic", find_preload_library()], env={"LC_ALL": "C"})

@@ -17,7 +17,7 @@ void bind_codecs(nb::module_& module) {
     nb::dict versions;
     for (const Codec codec : {Codec::kLz4, Codec::kZstd}) {
       const char* version = codecs.version(codec);
-      versions[kCodecLibraries[static_cast<std::size_t>(codec)]] =
+      versions[Codecs::origin(codec)] =
           version != nullptr ? nb::object(nb::str(version)) : nb::none();
     }
     return versions;
