@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -31,13 +32,25 @@ def build_wheel(machine: str, version: str, output: Path) -> None:
     options = [f"--config-settings={name}={value}" for name, value in settings.items()]
     for name, value in _cmake_variables(toolchain, version).items():
         options.append(f"--config-settings=cmake.define.{name}={value}")
-    pip = [_build_python(version), "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", unchecked]
+    pip = [str(_build_python(version)), "-m", "pip", "wheel", "-q", "--no-deps", f"-w{unchecked}"]
     environment = _environment(toolchain, version)
     subprocess.run([*pip, "--no-build-isolation", *options, ROOT], env=environment, check=True)
     (built,) = unchecked.glob("*.whl")
+    _remove_search_paths(built, toolchain)
     output.mkdir(parents=True, exist_ok=True)
     checked = _check_and_tag(built, machine, environment)
     print(shutil.move(checked, output / checked.name))
+
+
+def _remove_search_paths(wheel: Path, toolchain: Toolchain) -> None:
+    """conda-forge's compilers put their own directory into everything that they link."""
+    with tempfile.TemporaryDirectory() as folder:
+        tool = [sys.executable, "-m", "wheel"]
+        subprocess.run([*tool, "unpack", "-d", folder, wheel], check=True)
+        (contents,) = Path(folder).iterdir()
+        patchelf = toolchain.prefix / "bin" / "patchelf"
+        subprocess.run([patchelf, "--remove-rpath", *contents.rglob("*.so")], check=True)
+        subprocess.run([*tool, "pack", "-d", wheel.parent, contents], check=True)
 
 
 def _check_and_tag(wheel: Path, machine: str, environment: dict[str, str]) -> Path:
