@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdio>
 #include <cstring>
 
 #include "platform/system.hpp"
@@ -33,6 +34,11 @@ Text& Text::operator<<(Bytes bytes) {
 Text& Text::operator<<(Errno error) {
 #if __GLIBC_PREREQ(2, 32)
   if (const char* words = strerrordesc_np(error.code)) return *this << words;
+#else
+  // Every later glibc keeps this table for what was built against it, as the wheels are.
+  if (error.code > 0 && error.code < sys_nerr && sys_errlist[error.code] != nullptr) {
+    return *this << sys_errlist[error.code];
+  }
 #endif
   return *this << "errno " << static_cast<std::uint64_t>(error.code);
 }

@@ -32,8 +32,7 @@ def probe(tmp_path_factory):
 
 @pytest.mark.parametrize("python", PYTHONS)
 def test_sites_agree_with_python(probe, python):
-    # Thread-local copies of the bytecode give only a function's first line.
-    outcome = run([python, FOLDER / "scenes.py", probe], env={"PYTHON_TLBC": "0"})
+    outcome = run([python, FOLDER / "scenes.py", probe])
     assert outcome.succeeded().stdout == "agreed\n"
 
 

@@ -65,5 +65,5 @@ def check_compression(versions: dict[str, str | None]) -> Finding:
     )
     if any(versions.values()):
         return Finding.ok("compression", found)
-    remedy = "on a slow disk, install the system's lz4 and zstd libraries, with glibc 2.34 or later"
+    remedy = "on a slow disk, install ebbtide from a wheel, or lz4 and zstd with glibc 2.34"
     return Finding.warning("compression", found, remedy)

@@ -17,6 +17,7 @@ from ebbtide._launcher.paused import PausedProcesses
 from ebbtide._system import geometry
 from ebbtide._system.capabilities import best_subpage_method, probe_capabilities
 from ebbtide._system.limits import CgroupLimit
+from ebbtide._system.linux import create_memory_file
 from ebbtide._tracing.events import microseconds_now
 
 _TORTURE_PAGE_SIZE = max(16 * KIB, os.sysconf("SC_PAGE_SIZE"))
@@ -72,7 +73,7 @@ class Job:
         self.page_size = _TORTURE_PAGE_SIZE if torture else geometry.page_size_for(budget)
         self._slots = geometry.slots_for(spill_dir, spill_limit, self.page_size)
         self._spill = tempfile.TemporaryFile(dir=spill_dir, buffering=0)  # noqa: SIM115
-        self._journals = os.memfd_create("ebbtide-journals")
+        self._journals = create_memory_file("ebbtide-journals")
         self.journal_count = geometry.journals_for(_MAX_PROCESSES, _core.JOURNAL_BYTES)
         os.ftruncate(self._journals, self.journal_count * _core.JOURNAL_BYTES)
         self.journals_path = _path_for_children(self._journals)

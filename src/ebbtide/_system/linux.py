@@ -7,6 +7,7 @@ import signal
 import struct
 from dataclasses import dataclass
 
+_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
@@ -29,6 +30,14 @@ def die_with_parent(parent: int) -> None:
 
 def forbid_core_dump() -> None:
     _libc.prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0))
+
+
+def create_memory_file(name: str) -> int:
+    """As os.memfd_create, which a Python lacks if it was built for an old glibc, as conda's is."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 @dataclass(frozen=True)
