@@ -30,7 +30,7 @@ Status Device::open(const DeviceConfig& config) {
   if (!is_opening_process_.grow(1)) return {Failure::kMapping, ENOMEM};
   is_opening_process_[0] = true;
   const Range flag_page{address_of(is_opening_process_.data()), sys::page_size()};
-  EBBTIDE_TRY(status_of(sys::advise(flag_page, MADV_WIPEONFORK), Failure::kMapping));
+  if (sys::advise(flag_page, MADV_WIPEONFORK) < 0) opening_process_id_ = sys::process_id();
 
   JobSettings settings;
   settings.max_budget = static_cast<std::int64_t>(budget());

@@ -36,7 +36,10 @@ class Device final : private PoolOwner {
   // Waits for the calls under way and for the streams, then releases the host cache and spill file.
   // Pinned pages stay as they are. From then on only unpinning, writing back and freeing work.
   void close();
-  bool is_forked() const { return is_opening_process_.size() != 0 && !is_opening_process_[0]; }
+  bool is_forked() const {
+    if (opening_process_id_ != 0) return sys::process_id() != opening_process_id_;
+    return is_opening_process_.size() != 0 && !is_opening_process_[0];
+  }
 
   Driver& driver() { return *driver_; }
   Residency& residency() { return *residency_; }
@@ -188,6 +191,7 @@ class Device final : private PoolOwner {
   Range space_;
   Range host_cache_;
   MappedArray<bool> is_opening_process_;  // true until the kernel wipes it in a forked child
+  long opening_process_id_ = 0;           // only where it cannot, as this takes a system call
   Ledger ledger_;
   std::unique_ptr<Residency> residency_;
 

@@ -49,6 +49,8 @@ struct JobSettings {
   std::uint32_t max_mapped_subpages = 0;
   Compression compression = Compression::kNever;
   Capabilities capabilities;
+  // The spill file's file system accepts O_DIRECT, and keeps the pages in a cache anyway.
+  bool direct_io_is_buffered = false;
 
   // Only `--torture` and tests change these, to make a small program page all the time.
   std::size_t max_unpinned_frames = SIZE_MAX;  // in each process, outside its pins
@@ -62,6 +64,9 @@ struct JobSettings {
   std::array<char, 64> journals_path{};  // opens the file that holds a journal for each row
   std::array<char, 64> spill_path{};     // opens the unlinked spill file
   std::array<char, 256> spill_directory{};
+  // Empty where bytes can be locked. Otherwise it holds `rows` + 1 files, numbered in a row.
+  std::array<char, 64> lock_files_path{};
+  std::uint32_t first_lock_file = 0;
 };
 
 // How a table of counted ids is filled.
@@ -102,6 +107,10 @@ struct JobTotals {
   std::atomic<bool> stopped;
   std::array<char, 768> stop_line;  // for the launcher to print, once `stopped`
   std::atomic<bool> preloaded;      // some process has loaded the preload, even if none has joined
+  std::atomic<bool> has_outsider;   // some process has failed to join, and runs unpaged
+  // See last_warning.hpp.
+  std::atomic<bool> owes_last_warning;
+  std::atomic<bool> wants_last_warning;
 
   Tally processes;
   Tally faults;
@@ -115,8 +124,8 @@ struct JobTotals {
   Tally paging_block_bytes;  // the size of a block that has lately been read from disk
 };
 
-// One process. It holds a lock on the byte of the ledger's file at its index, for as long as it
-// lives; whoever gets that lock may clear the row.
+// One process. It holds the row's lock (row_locks.cpp) for as long as it lives; whoever gets that
+// lock may clear the row.
 struct alignas(64) Row {
   std::atomic<bool> taken;
   Tally generation;            // counts how often the row has been cleared

@@ -18,6 +18,14 @@ std::uint32_t max_promised_pages(const JobSettings& settings) {
   return settings.shares == 0 ? 0 : settings.slots + settings.shares;
 }
 
+void set_flag(const char* path, std::uint64_t inode, std::int64_t offset) {
+  struct stat found{};
+  if (Descriptor::stat(path, found) < 0 || found.st_ino != inode) return;
+  Descriptor file;
+  const bool yes = true;
+  if (file.open(path, O_WRONLY) == 0) file.write_at(&yes, 1, offset);
+}
+
 // Brackets a change to a row's ids, so that a death in the middle of it is noticed.
 class Update {
  public:
@@ -73,11 +81,11 @@ Status Ledger::open(const char* path, std::uint64_t inode) {
 }
 
 void Ledger::mark_preloaded(const char* path, std::uint64_t inode) {
-  struct stat found{};
-  if (Descriptor::stat(path, found) < 0 || found.st_ino != inode) return;
-  Descriptor file;
-  const bool yes = true;
-  if (file.open(path, O_WRONLY) == 0) file.write_at(&yes, 1, offsetof(Header, totals.preloaded));
+  set_flag(path, inode, offsetof(Header, totals.preloaded));
+}
+
+void Ledger::mark_outsider(const char* path, std::uint64_t inode) {
+  set_flag(path, inode, offsetof(Header, totals.has_outsider));
 }
 
 // A mapping keeps its open file description alive, in forked children too. So the row's lock needs
@@ -109,7 +117,9 @@ void Ledger::set_budget(std::int64_t budget, std::int64_t headroom) {
 
 Status Ledger::take_row(Descriptor& lock, RowIndex& index) {
   for (index = 0; index < settings().rows; ++index) {
-    if (!lock.try_lock_byte(index)) continue;
+    const long locked = lock_row(lock, index);
+    if (locked == -EAGAIN) continue;
+    EBBTIDE_TRY(ledger_status(locked));
     clear_row(index);
     raise_to(totals().rows_ever, index + std::int64_t{1});
     rows_[index].taken = true;
@@ -120,15 +130,12 @@ Status Ledger::take_row(Descriptor& lock, RowIndex& index) {
 
 void Ledger::reap(std::optional<RowIndex> own) {
   for (RowIndex index = 0; index < rows().size(); ++index) {
-    if (index == own || !rows_[index].taken || !file_.try_lock_byte(index)) continue;
-    clear_row(index);
-    file_.unlock_byte(index);
-    wake_all();
+    if (index == own || !rows_[index].taken) continue;
+    if (while_locked(index, [](Ledger& self, RowIndex dead) { self.clear_row(dead); })) wake_all();
   }
-  const RowIndex repair_lock = settings().rows;  // the byte after the rows' own
-  if (totals().repaired_updates != totals().torn_updates && file_.try_lock_byte(repair_lock)) {
-    repair();
-    file_.unlock_byte(repair_lock);
+  const RowIndex repair_lock = settings().rows;  // the lock after the rows' own
+  if (totals().repaired_updates != totals().torn_updates) {
+    while_locked(repair_lock, [](Ledger& self, RowIndex) { self.repair(); });
   }
 }
 

@@ -23,8 +23,9 @@ class Ledger {
   Status create(const JobSettings& settings);
   // `inode` guards against a path in /proc whose process has gone and been replaced.
   Status open(const char* path, std::uint64_t inode);
-  // This does not map the ledger, which small programs never need.
+  // These do not map the ledger, which small programs never need and others may be unable to.
   static void mark_preloaded(const char* path, std::uint64_t inode);
+  static void mark_outsider(const char* path, std::uint64_t inode);
 
   const JobSettings& settings() const { return header_->settings; }
   JobTotals& totals() const { return header_->totals; }
@@ -38,7 +39,8 @@ class Ledger {
   // `budget` is at most `max_budget`. Every process wakes up, and gives up any frames beyond it.
   void set_budget(std::int64_t budget, std::int64_t headroom);
 
-  // The row stays taken for as long as the open file description behind `lock` exists.
+  // The row stays taken for as long as the open file description behind `lock` exists. `lock` has
+  // the ledger's file open, and may have another afterwards.
   Status take_row(Descriptor& lock, RowIndex& index);
   // Clears the rows of dead processes, and repairs what they left half done. `own` is the row that
   // file() has locked, if any.
@@ -99,6 +101,11 @@ class Ledger {
   static std::size_t bytes_for(const JobSettings& settings);
   Status map(Descriptor& source, std::size_t bytes);
   void lay_out();
+  bool has_lock_files() const { return settings().lock_files_path[0] != '\0'; }
+  // Returns 0, -EAGAIN if another holds the lock, or another negative errno.
+  long lock_row(Descriptor& lock, RowIndex index);
+  // Does `work` if nobody else holds the lock, and returns whether it did.
+  bool while_locked(RowIndex index, void (*work)(Ledger&, RowIndex));
   void clear_row(RowIndex index);
   void clear_leaving(Share share);
   void clear_record(Share share);

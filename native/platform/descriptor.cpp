@@ -135,13 +135,17 @@ long Descriptor::map_over(Range range, int protection, std::int64_t offset) {
   return sys::map(range, protection, MAP_SHARED | MAP_FIXED, use.number, offset);
 }
 
-bool Descriptor::try_lock_byte(std::int64_t offset) { return set_lock(offset, F_WRLCK); }
+long Descriptor::lock_byte(std::int64_t offset) { return set_lock(offset, F_WRLCK); }
 
 void Descriptor::unlock_byte(std::int64_t offset) { set_lock(offset, F_UNLCK); }
 
-bool Descriptor::set_lock(std::int64_t offset, short type) {
+long Descriptor::lock_file() { return call(SYS_flock, LOCK_EX | LOCK_NB); }
+
+void Descriptor::unlock_file() { call(SYS_flock, LOCK_UN); }
+
+long Descriptor::set_lock(std::int64_t offset, short type) {
   const flock lock{.l_type = type, .l_whence = SEEK_SET, .l_start = offset, .l_len = 1, .l_pid = 0};
-  return call(SYS_fcntl, F_OFD_SETLK, &lock) == 0;
+  return call(SYS_fcntl, F_OFD_SETLK, &lock);
 }
 
 long Descriptor::move_to_new_number() {

@@ -62,11 +62,12 @@ class Descriptor {
   long map(std::size_t size, std::int64_t offset = 0);
   // Replaces what is in the range with a shared mapping.
   long map_over(Range range, int protection, std::int64_t offset);
-  // The lock belongs to the open file description, so a parent can take it for a future child. It
-  // ends with the last descriptor, at death or exec, and so only after the process's memory is
-  // gone.
-  [[nodiscard]] bool try_lock_byte(std::int64_t offset);
+  // These locks belong to the open file description. They end with the last descriptor, at death or
+  // exec, and so only after the process's memory is gone. -EAGAIN means that another holds it.
+  [[nodiscard]] long lock_byte(std::int64_t offset);
   void unlock_byte(std::int64_t offset);
+  [[nodiscard]] long lock_file();
+  void unlock_file();
 
   // Any system call with this descriptor as its first argument.
   template <class... Arguments>
@@ -87,7 +88,7 @@ class Descriptor {
   }
 
  private:
-  bool set_lock(std::int64_t offset, short type);
+  long set_lock(std::int64_t offset, short type);
 
   std::atomic<int> number_{-1};
   std::atomic<int> users_{0};

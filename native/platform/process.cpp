@@ -18,7 +18,8 @@ namespace {
 
 std::optional<std::int64_t> minor_faults(int scope) {
   rusage usage{};
-  if (call(SYS_getrusage, scope, &usage) < 0) return std::nullopt;
+  // Every thread has had a fault, so a count of 0 is from a sandbox that keeps none.
+  if (call(SYS_getrusage, scope, &usage) < 0 || usage.ru_minflt == 0) return std::nullopt;
   return usage.ru_minflt;
 }
 

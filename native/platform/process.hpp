@@ -21,7 +21,7 @@ bool main_thread_has_ended();
 // A main thread that has ended still counts.
 std::optional<std::int64_t> thread_count();
 
-// The page faults so far that needed no disk.
+// The page faults so far that needed no disk, if the kernel counts them.
 std::optional<std::int64_t> minor_faults_of_process();
 std::optional<std::int64_t> minor_faults_of_thread();
 

@@ -45,7 +45,7 @@ Status SpillFile::read(Slot slot, std::size_t offset, std::byte* to, std::size_t
 Status SpillFile::transfer_parts(AsyncIo& io, bool writes, std::span<AsyncIo::Transfer> parts) {
   const std::int64_t page = account_.ledger().settings().page_size;
   JobTotals& totals = account_.ledger().totals();
-  if (parts.size() > 1 && direct_) {
+  if (parts.size() > 1 && bypasses_cache()) {
     if (writes) {
       EBBTIDE_TRY(
           allocate(std::ranges::max(parts, {}, &AsyncIo::Transfer::position).position / page));
@@ -122,7 +122,7 @@ long SpillFile::transfer(std::size_t size, Call call) {
 }
 
 long SpillFile::leave_page_cache(std::int64_t at, std::size_t size, bool written) {
-  if (direct_ || account_.ledger().settings().spills_to_page_cache) return 0;
+  if (bypasses_cache() || account_.ledger().settings().spills_to_page_cache) return 0;
   const long synced = written ? file_.flush() : 0;
   file_.advise(at, size, POSIX_FADV_DONTNEED);
   return synced;

@@ -31,6 +31,9 @@ class SpillFile {
   const DiskSpeed& speed() const { return speed_; }
 
  private:
+  bool bypasses_cache() const {
+    return direct_ && !account_.ledger().settings().direct_io_is_buffered;
+  }
   Status check_ownership();
   Status allocate_through(Slot slot);
   template <class Call>

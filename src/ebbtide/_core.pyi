@@ -84,6 +84,9 @@ class JobSettings:
     journals_path: bytes
     spill_path: bytes
     spill_directory: bytes
+    direct_io_is_buffered: bool
+    lock_files_path: bytes
+    first_lock_file: int
 
 class Ledger:
     def __init__(self, settings: JobSettings, /) -> None: ...
@@ -100,6 +103,7 @@ class Ledger:
     def begin_survey(self) -> None: ...
     def end_survey(self, unseen_bytes: int) -> None: ...
     def set_code_room(self, size: int, /) -> None: ...
+    def owe_last_warning(self, is_owed: bool, /) -> None: ...
     def set_spill_capacity(self, size: int, /) -> None: ...
 
     counted_bytes: int
@@ -108,6 +112,8 @@ class Ledger:
     stopped: bool
     stop_line: bytes
     preloaded: bool
+    has_outsider: bool
+    wants_last_warning: bool
     slots_ever: int
     slots_claimed: int
     live_bytes: int

@@ -7,7 +7,14 @@ import pytest
 
 from ebbtide._base.console import Console, UsageError
 from ebbtide._launcher.budget import choose_budget
-from ebbtide._system.limits import CgroupLimit, MemoryLimits, detect_limits
+from ebbtide._system.limits import (
+    CgroupLimit,
+    MemoryLimits,
+    OwnGroup,
+    detect_limits,
+    find_own_group,
+)
+from ebbtide._system.slurm import tasks_on_this_node
 from support import GIB, MIB
 
 V1_UNLIMITED = 9223372036854771712
@@ -85,6 +92,23 @@ def test_a_cgroup_namespace_that_kept_the_hosts_mount(detect, groups):
     assert limits.cgroup == CgroupLimit(GIB, groups / "pod/job", 2)
 
 
+@pytest.mark.parametrize(("root_files", "is_hidden"), [({}, False), ({"memory.max": "max"}, True)])
+def test_a_group_knows_how_it_is_killed_and_what_it_cannot_see(
+    detect, groups, tmp_path, root_files, is_hidden
+):
+    files = {"pod/memory.max": "max", "pod/memory.oom.group": 1, "pod/job/memory.max": "max"}
+    detect(2, "/pod/job", files | root_files)
+    assert find_own_group(tmp_path / "proc") == OwnGroup(groups / "pod/job", True, is_hidden)
+
+
+@pytest.mark.parametrize(
+    ("node", "counts", "tasks"),
+    [("0", "4", 4), ("2", "2(x3),5", 2), ("3", "2(x3),5", 5), ("0", "", 1), ("", "4", 1)],
+)
+def test_slurms_tasks_are_counted_for_this_node(node, counts, tasks):
+    assert tasks_on_this_node({"SLURM_NODEID": node, "SLURM_STEP_TASKS_PER_NODE": counts}) == tasks
+
+
 def test_version_1_reveals_the_limit_of_a_hidden_ancestor(detect):
     files = {
         "memory.limit_in_bytes": V1_UNLIMITED,
@@ -98,6 +122,7 @@ def test_version_1_reveals_the_limit_of_a_hidden_ancestor(detect):
     [
         (1, "rss 5\ntotal_cache 9000\ntotal_rss 100\ntotal_shmem 11"),
         (2, "anon 100\nfile 9000\nshmem 10\nslab_reclaimable 9000\nslab_unreclaimable 1"),
+        (2, "anon 100\nkernel 9011\nkernel_stack 2\nslab_reclaimable 9000\nslab_unreclaimable 1"),
     ],
 )
 def test_caches_are_not_unreclaimable(groups, version, stat):

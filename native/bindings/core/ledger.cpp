@@ -47,6 +47,8 @@ void bind_settings(nb::module_& module) {
       .def_rw("best_subpage_method", &JobSettings::best_subpage_method)
       .def_rw("compression", &JobSettings::compression)
       .def_rw("capabilities", &JobSettings::capabilities)
+      .def_rw("direct_io_is_buffered", &JobSettings::direct_io_is_buffered)
+      .def_rw("first_lock_file", &JobSettings::first_lock_file)
       .def_rw("max_unpinned_frames", &JobSettings::max_unpinned_frames)
       .def_rw("max_transfer_pin_bytes", &JobSettings::max_transfer_pin_bytes)
       .def_rw("shortest_round", &JobSettings::shortest_round)
@@ -55,6 +57,7 @@ void bind_settings(nb::module_& module) {
   def_path<&JobSettings::journals_path>(settings, "journals_path");
   def_path<&JobSettings::spill_path>(settings, "spill_path");
   def_path<&JobSettings::spill_directory>(settings, "spill_directory");
+  def_path<&JobSettings::lock_files_path>(settings, "lock_files_path");
 }
 
 template <Tally JobTotals::* kField>
@@ -123,6 +126,12 @@ void bind_ledger(nb::module_& module) {
       .def_prop_ro("stop_line",
                    [](const Ledger& self) { return nb::bytes(self.totals().stop_line.data()); })
       .def_prop_ro("preloaded", [](const Ledger& self) { return self.totals().preloaded.load(); })
+      .def_prop_ro("has_outsider",
+                   [](const Ledger& self) { return self.totals().has_outsider.load(); })
+      .def_prop_ro("wants_last_warning",
+                   [](const Ledger& self) { return self.totals().wants_last_warning.load(); })
+      .def("owe_last_warning",
+           [](Ledger& self, bool is_owed) { self.totals().owes_last_warning = is_owed; })
       .def_prop_ro("slots_ever", [](const Ledger& self) { return self.totals().slots.ever.load(); })
       .def_prop_ro("slots_claimed",
                    [](const Ledger& self) { return self.totals().slots.claimed.load(); })

@@ -26,6 +26,11 @@ Status UsageMeter::open() {
   EBBTIDE_TRY(status_of(sys::open_memory_usage(file_), Failure::kLedger));
   if (const auto usage = sys::read_memory_usage(file_)) {
     growth_of_shared_memory(usage->mapped_bytes);  // sets the baseline
+    is_coarse_ = usage->mapped_bytes == 0;         // elsewhere libc, at least, counts there
+    if (is_coarse_) {
+      inherited_bytes_ = usage->anonymous_bytes;
+      engine().residency.row().forked_bytes = engine().settings().max_budget;
+    }
   }
   measure();
   return {};
@@ -55,16 +60,23 @@ bool UsageMeter::measure() {
   // The kernel's figure includes the frames, so it is of no use if they changed much meanwhile.
   const auto [fewer, more] = std::minmax(frames_before, frames_after);
   if (more - fewer <= 2 * engine().settings().page_size) {
-    const std::int64_t unpageable =
-        std::max<std::int64_t>(usage->anonymous_bytes - fewer - inherited_bytes_, 0);
-    growth += std::max<std::int64_t>(unpageable - row.unpageable_bytes.exchange(unpageable), 0);
+    std::int64_t level = usage->anonymous_bytes - fewer - inherited_bytes_;
+    if (!is_coarse_) level = std::max<std::int64_t>(level, 0);
+    // A rise in `faulted_bytes` counts only until the launcher has measured what it came to.
+    Tally& published = is_coarse_ ? row.faulted_bytes : row.unpageable_bytes;
+    growth += std::max<std::int64_t>(level - published.exchange(level), 0);
   }
   lower_by(row.expected_bytes, growth);
-  if (row.forked_bytes == 0) return true;
+  if (is_coarse_ || row.forked_bytes == 0) return true;
   if (const auto faults = sys::minor_faults_of_process()) {
     row.faulted_bytes = *faults * static_cast<std::int64_t>(sys::page_size());
   }
   return true;
+}
+
+std::int64_t UsageMeter::unpageable_level() const {
+  const Row& row = engine().residency.row();
+  return is_coarse_ ? row.faulted_bytes : row.unpageable_bytes;
 }
 
 // No cheap figure shows the shared memory that a process has filled. But that is no more than it

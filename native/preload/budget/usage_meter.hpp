@@ -16,13 +16,18 @@ class UsageMeter {
 
   // False once the main thread has ended, because the kernel then gives no figures.
   bool measure();
+  // Rises and falls with the process's unpageable memory, even where the amount is not known.
+  std::int64_t unpageable_level() const;
   Descriptor& file() { return file_; }
 
  private:
   std::int64_t growth_of_shared_memory(std::int64_t mapped_bytes);
 
   Descriptor file_;
-  std::int64_t inherited_bytes_ = 0;  // the unpageable memory that came with a fork
+  // gVisor's figure for a process is several times too high, and tells only of growth.
+  bool is_coarse_ = false;
+  // The unpageable memory that came with a fork, or the first figure if that is coarse.
+  std::int64_t inherited_bytes_ = 0;
   // These two are from the last measurement.
   std::atomic<std::int64_t> mapped_bytes_{0};
   std::atomic<std::int64_t> machine_shared_bytes_{0};

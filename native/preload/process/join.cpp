@@ -46,12 +46,14 @@ Status open_parts() {
 void report_failure_to_join(Status status) {
   // These mean that the launcher has gone. The job is then over, and its leftovers run unpaged.
   if (status.error == ENOENT || status.error == ESTALE) return;
+  Ledger::mark_outsider(job_reference().path, job_reference().inode);
   Text line;
   line << kMessagePrefix << "process " << static_cast<std::uint64_t>(sys::process_id())
        << " runs unpaged, and may break the budget: "
        << (status.failure == Failure::kMapping ? "it cannot reserve addresses: "
                                                : "it cannot join the job: ")
        << Errno{status.error} << ".";
+  if (status.error == EUSERS) line << " The job has as many paging processes as it may have.";
   line.print_line();
 }
 

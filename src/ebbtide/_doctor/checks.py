@@ -11,9 +11,9 @@ from ebbtide._doctor.drivers import check_drivers
 from ebbtide._doctor.finding import Finding
 from ebbtide._doctor.round_trip import check_round_trip
 from ebbtide._launcher.budget import choose_budget
-from ebbtide._system.capabilities import can_trap_system_calls
+from ebbtide._system import capabilities
 from ebbtide._system.geometry import headroom_for
-from ebbtide._system.limits import MemoryLimits, detect_limits
+from ebbtide._system.limits import MemoryLimits, detect_limits, find_own_group
 from ebbtide._system.numa_nodes import choose_numa_node, nodes
 from ebbtide._system.spill_dir import choose_spill_dir, choose_spill_limit
 
@@ -31,10 +31,17 @@ def run_checks(request: Request) -> Iterator[Finding]:
     yield machine.check_installation()
     limits = detect_limits()
     yield machine.check_limit(limits)
+    if (group := find_own_group()) is not None:
+        yield machine.check_cgroup(group, limits, has_budget=request.budget is not None)
     yield _check_budget(request, limits)
     yield machine.check_huge_pages()
     yield machine.check_overcommit()
-    yield machine.check_system_calls(are_trapped=can_trap_system_calls())
+    yield machine.check_system_calls(are_trapped=capabilities.can_trap_system_calls())
+    yield machine.check_process_locks(has_byte_locks=capabilities.has_byte_locks())
+    yield machine.check_measurement(
+        has_process_counters=capabilities.has_process_counters(),
+        has_growth_timers=capabilities.has_growth_timers(),
+    )
     node = None
     try:
         node = choose_numa_node(request.numa, request.origin("numa"))

@@ -14,7 +14,7 @@ from ebbtide._base.sizes import format_size
 from ebbtide._doctor.finding import Finding
 from ebbtide._launcher.preload import find_preload_library
 from ebbtide._system.capabilities import best_subpage_method, pages_all_memory
-from ebbtide._system.limits import MemoryLimits
+from ebbtide._system.limits import MemoryLimits, OwnGroup
 from ebbtide._system.numa_nodes import Node
 
 _HUGE_PAGE_MODE = Path("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -55,6 +55,42 @@ def check_limit(limits: MemoryLimits) -> Finding:
             "end the cgroup's other processes, or delete its files in /dev/shm",
         )
     return Finding.ok("memory limit", source)
+
+
+def check_cgroup(group: OwnGroup, limits: MemoryLimits, *, has_budget: bool) -> Finding:
+    victims = "every process at once" if group.is_killed_together else "one process at a time"
+    detail = f"out of memory, the kernel kills {victims}"
+    if group.has_hidden_ancestors and limits.cgroup is None and not has_budget:
+        return Finding.warning(
+            "cgroup",
+            f"a limit outside this container could not be seen from here; {detail}",
+            "if the task or pod has a memory limit, give it as --budget",
+        )
+    return Finding.ok("cgroup", detail)
+
+
+def check_process_locks(*, has_byte_locks: bool) -> Finding:
+    how = (
+        "on bytes of the ledger" if has_byte_locks else "on a file each, as bytes cannot be locked"
+    )
+    return Finding.ok("process locks", how)
+
+
+def check_measurement(*, has_process_counters: bool, has_growth_timers: bool) -> Finding:
+    if not has_process_counters:
+        return Finding.warning(
+            "measurement",
+            "only the whole sandbox can be measured, so what its other processes gain counts "
+            "against the budget; gVisor's own memory cannot be seen",
+            "run one job in a sandbox, with a --budget at least 64 MiB below its limit",
+        )
+    if not has_growth_timers:
+        return Finding.warning(
+            "measurement",
+            "timers would interrupt system calls, so a mapping that is filled late is seen late",
+            "keep --budget below the memory limit if the job fills large shared mappings",
+        )
+    return Finding.ok("measurement", "by each process's counters, with a timer on each thread")
 
 
 def check_huge_pages(mode_file: Path = _HUGE_PAGE_MODE, proc: Path = PROC) -> Finding:

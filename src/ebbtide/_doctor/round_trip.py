@@ -11,10 +11,13 @@ from pathlib import Path
 from ebbtide._base.sizes import MIB, format_size
 from ebbtide._doctor import test_job
 from ebbtide._doctor.finding import Finding
+from ebbtide._system.capabilities import has_process_counters
 
 _BUDGET = 96 * MIB
+_BUDGET_IN_SANDBOX = 144 * MIB  # after a fork, gVisor copies 2 MiB around each write
 _TIMEOUT_SECONDS = 120
 _TOPIC = "round trip"
+_FAILURE_TO_JOIN = re.compile(r"runs unpaged, and may break the budget: (.+)\.")
 _CAUSE_AND_REMEDY = re.compile(r"(.+)[.;] (.+?)\.?")
 
 
@@ -34,6 +37,9 @@ def check_round_trip(spill_dir: Path, numa_node: int | None) -> Finding:
     held = format_size(test_job.BLOCKS * test_job.BLOCK_BYTES)
     if job.returncode != 0:
         return _explain(job, held)
+    if stats["preloaded"] and (refusal := _FAILURE_TO_JOIN.search(job.stderr)):
+        remedy = "try again without ulimit settings or a sandbox"
+        return Finding.error(_TOPIC, f"nothing was paged, since {refusal[1]}", remedy)
     if not (stats["preloaded"] and stats["spill_read_bytes"]):
         return Finding.error(
             _TOPIC,
@@ -54,7 +60,8 @@ def check_round_trip(spill_dir: Path, numa_node: int | None) -> Finding:
 def _run_test_job(
     spill_dir: Path, numa_node: int | None, stats_path: Path
 ) -> subprocess.CompletedProcess[str]:
-    flags = [f"--budget={_BUDGET}", f"--spill-dir={spill_dir}", f"--stats={stats_path}", "--quiet"]
+    budget = _BUDGET if has_process_counters() else _BUDGET_IN_SANDBOX
+    flags = [f"--budget={budget}", f"--spill-dir={spill_dir}", f"--stats={stats_path}", "--quiet"]
     if numa_node is not None:
         flags.append(f"--numa={numa_node}")
     python = [sys.executable, "-P", "-m"]

@@ -1,7 +1,6 @@
 """A job's shared state, as its launcher owns it: the ledger, the spill file and the totals."""
 
 import os
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +9,14 @@ from typing import Self
 from ebbtide import _core
 from ebbtide._base.procfs import PROC
 from ebbtide._base.sizes import KIB
+from ebbtide._launcher.lock_files import LockFiles
 from ebbtide._launcher.mapping_census import MappingCensus
 from ebbtide._launcher.meter import JobMeter
 from ebbtide._launcher.paused import PausedProcesses
 from ebbtide._system import geometry
-from ebbtide._system.capabilities import best_subpage_method, probe_capabilities
+from ebbtide._system.capabilities import best_subpage_method, has_byte_locks, probe_capabilities
 from ebbtide._system.limits import CgroupLimit
+from ebbtide._system.spill_file import buffers_direct_io, create_spill_file
 from ebbtide._tracing.events import microseconds_now
 
 _TORTURE_PAGE_SIZE = max(16 * KIB, os.sysconf("SC_PAGE_SIZE"))
@@ -68,7 +69,7 @@ class Job:
         self._headroom = geometry.headroom_for(budget)
         self.page_size = _TORTURE_PAGE_SIZE if torture else geometry.page_size_for(budget)
         self._slots = geometry.slots_for(spill_dir, spill_limit, self.page_size)
-        self._spill = tempfile.TemporaryFile(dir=spill_dir, buffering=0)  # noqa: SIM115
+        self._spill = create_spill_file(spill_dir)
         self._journals = os.memfd_create("ebbtide-journals")
         self.journal_count = geometry.journals_for(_MAX_PROCESSES, _core.JOURNAL_BYTES)
         os.ftruncate(self._journals, self.journal_count * _core.JOURNAL_BYTES)
@@ -77,6 +78,7 @@ class Job:
         settings.max_budget = budget
         settings.page_size = self.page_size
         settings.rows = _MAX_PROCESSES
+        self._lock_files = None if has_byte_locks() else _use_lock_files(settings)
         settings.slots = self._slots
         settings.shares = _SPARE_SHARES + 2 * budget // self.page_size
         settings.numa_node = -1 if numa_node is None else numa_node
@@ -86,6 +88,7 @@ class Job:
         )
         settings.best_subpage_method = best_subpage_method()
         settings.capabilities = probe_capabilities()
+        settings.direct_io_is_buffered = buffers_direct_io(spill_dir)
         settings.journals_path = os.fsencode(self.journals_path)
         settings.spill_path = os.fsencode(_path_for_children(self._spill.fileno()))
         settings.spill_directory = os.fsencode(spill_dir)
@@ -113,6 +116,8 @@ class Job:
     def __exit__(self, *_: object) -> None:
         self._spill.close()
         os.close(self._journals)
+        if self._lock_files is not None:
+            self._lock_files.close()
 
     @property
     def stopped(self) -> bool:
@@ -122,6 +127,23 @@ class Job:
     @property
     def stop_reason(self) -> str:
         return os.fsdecode(self._ledger.stop_line).removeprefix(_core.STOPPED_PREFIX)
+
+    @property
+    def why_unseen(self) -> str | None:
+        """Why the budget cannot be vouched for, if it cannot."""
+        if not self._ledger.preloaded:
+            return "no process loaded ebbtide"
+        if self._ledger.has_outsider:
+            return "a process could not join the job"
+        return None if self._meter.tree.is_measurable else "/proc gives no figures here"
+
+    @property
+    def wants_last_warning(self) -> bool:
+        """Whether a process is about to go on over the budget, once the user has been told."""
+        return self._ledger.wants_last_warning
+
+    def owe_last_warning(self, *, is_owed: bool) -> None:
+        self._ledger.owe_last_warning(is_owed)
 
     @property
     def rows(self) -> int:
@@ -216,6 +238,13 @@ class Job:
             self._disk_checked = time.monotonic()
             limit = self._slots * self.page_size
             self._ledger.set_spill_capacity(geometry.spill_capacity(self._spill.fileno(), limit))
+
+
+def _use_lock_files(settings: _core.JobSettings) -> LockFiles:
+    files = LockFiles(settings.rows)
+    settings.rows, settings.first_lock_file = files.rows, files.first
+    settings.lock_files_path = os.fsencode(_path_for_children(files.first).parent)
+    return files
 
 
 def _choose_compression(*, compress: bool, torture: bool) -> _core.Compression:

@@ -3,7 +3,7 @@
 import dataclasses
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ebbtide._base.console import Console
@@ -11,7 +11,7 @@ from ebbtide._base.sizes import format_size
 from ebbtide._launcher.job import Job, JobStats
 from ebbtide._launcher.thrashing import ThrashDetector
 from ebbtide._launcher.unpageable_sources import UnpageableSources
-from ebbtide._system.limits import CgroupLimit
+from ebbtide._system.limits import CgroupLimit, find_own_group
 
 _OOM_CHECK_SECONDS = 0.5
 # This is long enough for the loader to finish on a slow network file system.
@@ -32,6 +32,12 @@ class Monitor:
         self._spill_dir = spill_dir
         self._cgroup = cgroup
         self._console = console
+        self._own_group = find_own_group()
+        self._is_killed_with_job = bool(self._own_group and self._own_group.is_killed_together)
+        job.owe_last_warning(is_owed=self._is_killed_with_job)
+        self._last_warning: str | None = None
+        # Returns once the stats file, if there is one, holds a new snapshot.
+        self.save_stats: Callable[[], None] = lambda: None
         self._started = self._oom_checked = time.monotonic()
         self._earlier_oom_kills = self._count_oom_kills()
         self._stats = job.stats()
@@ -48,6 +54,7 @@ class Monitor:
             "spill_dir": str(self._spill_dir),
             "elapsed_seconds": round(self._elapsed(), 3),
             "exit_status": self._exit_status,
+            "out_of_memory_warning": self._last_warning,
         }
 
     def observe(self) -> JobStats:
@@ -57,6 +64,7 @@ class Monitor:
         """
         self._refresh()
         self._sources.observe(self._stats.job_bytes - self._stats.resident_bytes)
+        self._check_last_warning()
         self._check_room()
         self._check_paused()
         block_bytes = self._job.paging_block_bytes
@@ -74,8 +82,8 @@ class Monitor:
 
         `status` is the job's exit status, or minus the signal that ended it.
         """
-        self._refresh()
         self._exit_status = status if status >= 0 else 128 - status
+        self._refresh()
         self._check_oom_kills()
         if status == -signal.SIGKILL and not self._reported_oom:
             self._console.error(
@@ -84,22 +92,39 @@ class Monitor:
             )
         if status >= 0:  # a signal may have come before the loader ran
             self._check_preload()
-        for line in _summary(self._stats, self._spill_dir, self._elapsed()):
+        for line in _summary(self._stats, self._job.why_unseen, self._spill_dir, self._elapsed()):
             self._console.notice(line)
 
     def _refresh(self) -> None:
         stats = self._job.stats()
         # An out-of-memory kill proves a peak that fell between two surveys.
-        self._stats = dataclasses.replace(stats, budget_held=False) if self._reported_oom else stats
+        is_doubtful = self._reported_oom or (self._exit_status is not None and self._job.why_unseen)
+        self._stats = dataclasses.replace(stats, budget_held=False) if is_doubtful else stats
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._started
+
+    def _check_last_warning(self) -> None:
+        if not self._is_killed_with_job or self._last_warning is not None:
+            return
+        if not (self._job.wants_last_warning or _has_no_room(self._stats)):
+            return
+        self._last_warning = (
+            f"the job is outgrowing its budget of {format_size(self._stats.budget_bytes)} with "
+            "memory that cannot be paged. If its cgroup runs out, the kernel kills every process "
+            "at once (memory.oom.group), and nothing more is said. "
+            f"Likely source: {self._sources.likeliest()}, or raise the limit"
+        )
+        self._warned_of_room = True
+        self._console.warning(self._last_warning)
+        self.save_stats()
+        self._job.owe_last_warning(is_owed=False)
 
     def _check_room(self) -> None:
         stats = self._stats
         if self._warned_of_room or not stats.preloaded:
             return
-        if stats.unpageable_bytes + stats.headroom_bytes >= stats.budget_bytes:
+        if _has_no_room(stats):
             self._warned_of_room = True
             self._console.warning(
                 f"{format_size(stats.unpageable_bytes)} cannot be paged, which leaves no room in "
@@ -126,19 +151,25 @@ class Monitor:
             )
 
     def _count_oom_kills(self) -> int:
-        return 0 if self._cgroup is None else self._cgroup.oom_kills()
+        group = self._cgroup or self._own_group
+        return 0 if group is None else group.oom_kills()
 
     def _check_oom_kills(self) -> None:
         self._oom_checked = time.monotonic()
-        if self._cgroup is None or self._reported_oom:
-            return
-        if self._count_oom_kills() > self._earlier_oom_kills:
+        if not self._reported_oom and self._count_oom_kills() > self._earlier_oom_kills:
             self._reported_oom = True
             self._refresh()
             self._console.error(
-                "out of memory: the kernel killed a process in the job's cgroup, whose limit is "
-                f"{format_size(self._cgroup.limit)}. {self._describe_usage()}"
+                "out of memory: the kernel killed a process in the job's cgroup"
+                f"{self._describe_limit()}. {self._describe_usage()}"
             )
+
+    def _describe_limit(self) -> str:
+        if self._cgroup is not None:
+            return f", whose limit is {format_size(self._cgroup.limit)}"
+        if self._own_group is not None and self._own_group.has_hidden_ancestors:
+            return ". A limit outside this container cannot be seen, so give it as --budget"
+        return ", which has no limit but the machine's"
 
     def _describe_usage(self) -> str:
         stats = self._stats
@@ -153,14 +184,24 @@ class Monitor:
         return f"{held} If memory ran out, raise the limit, or set --budget further below it"
 
 
-def _summary(stats: JobStats, spill_dir: Path, elapsed: float) -> list[str]:
+def _has_no_room(stats: JobStats) -> bool:
+    return stats.unpageable_bytes + stats.headroom_bytes >= stats.budget_bytes
+
+
+def _summarize_memory(stats: JobStats, why_unseen: str | None) -> str:
+    peak, budget = format_size(stats.peak_job_bytes), format_size(stats.budget_bytes)
+    if why_unseen is not None:
+        return f"peak memory at least {peak}; the budget of {budget} was NOT enforced: {why_unseen}"
     cut_short = not stats.budget_held and stats.peak_job_bytes <= stats.budget_bytes
-    memory = (
-        f"peak memory {'over ' if cut_short else ''}{format_size(stats.peak_job_bytes)}, "
-        f"{'within' if stats.budget_held else 'NOT held to'} the budget of "
-        f"{format_size(stats.budget_bytes)}; the program had up to "
-        f"{format_size(stats.peak_live_bytes)} in pageable blocks"
+    return (
+        f"peak memory {'over ' if cut_short else ''}{peak}, "
+        f"{'within' if stats.budget_held else 'NOT held to'} the budget of {budget}; "
+        f"the program had up to {format_size(stats.peak_live_bytes)} in pageable blocks"
     )
+
+
+def _summary(stats: JobStats, why_unseen: str | None, spill_dir: Path, elapsed: float) -> list[str]:
+    memory = _summarize_memory(stats, why_unseen)
     if stats.spill_written_bytes == 0:
         return [memory, f"nothing spilled in {elapsed:.1f} s"]
     traffic = (

@@ -52,6 +52,7 @@ class StatsFile:
         self._draft = _draft_beside(path)
         self._console = console
         self._failed = False
+        self._writing = threading.Lock()
 
     @contextlib.contextmanager
     def kept_current(self, snapshot: Callable[[], Mapping[str, object]]) -> Iterator[None]:
@@ -59,9 +60,9 @@ class StatsFile:
         done = threading.Event()
 
         def refresh() -> None:
-            self._write(snapshot())
+            self.save(snapshot)
             while not done.wait(_REFRESH_SECONDS):
-                self._write(snapshot())
+                self.save(snapshot)
 
         thread = threading.Thread(target=refresh)
         thread.start()
@@ -70,6 +71,10 @@ class StatsFile:
         finally:
             done.set()
             thread.join()
+            self.save(snapshot)
+
+    def save(self, snapshot: Callable[[], Mapping[str, object]]) -> None:
+        with self._writing:
             self._write(snapshot())
 
     def _write(self, fields: Mapping[str, object]) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from ebbtide._base.procfs import PROC, read_counters, read_text
 from ebbtide._base.sizes import KIB, MIB
+from ebbtide._launcher.sandbox_memory import SandboxMemory
+from ebbtide._system.capabilities import has_process_counters
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 # Below this, counting shared memory once for each process errs by too little to matter.
@@ -36,6 +38,11 @@ class ProcessTree:
         self._root = os.getpid()
         self._unrelated: set[int] = set()
         self._members: dict[int, _Process] = {}
+        self._sandbox = None if has_process_counters() else SandboxMemory()
+
+    @property
+    def is_measurable(self) -> bool:
+        return self._sandbox is None or self._sandbox.is_measurable
 
     def pids(self) -> list[int]:
         """The living descendants at the last refresh."""
@@ -58,6 +65,8 @@ class ProcessTree:
 
     def measure(self) -> TreeMemory:
         """Returns the memory that the kernel cannot reclaim, including this process's own."""
+        if self._sandbox is not None:
+            return TreeMemory(self._sandbox.job_bytes(), shared=0, kernel=0)
         statuses = {pid: _status(pid) for pid in (self._root, *self.pids())}
         shared = sum(status.get("RssShmem", 0) for status in statuses.values()) * KIB
         overlapping = shared > _NOTABLE_SHARED_BYTES or any(

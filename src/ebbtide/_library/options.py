@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import tempfile
 from pathlib import Path
 
 from ebbtide._base.console import UsageError
@@ -16,6 +15,7 @@ from ebbtide._library.pressure import available_bytes
 from ebbtide._system import geometry, numa_nodes
 from ebbtide._system.nesting import enclosing_budget
 from ebbtide._system.spill_dir import choose_spill_dir
+from ebbtide._system.spill_file import create_spill_file
 
 _NAME = re.compile(r"(host|gmem)|(cuda|ascend)(?::([0-9]{1,6}))?")
 _MIN_PAGES = 32
@@ -65,9 +65,7 @@ def open_engine(
     cache = to_bytes(host_cache, "host_cache", whole=available_bytes())
     slots = _spill_slots(engine, spill_dir, spill_limit)
     try:
-        with (
-            tempfile.TemporaryFile(dir=engine.spill_dir) if slots else open(os.devnull, "rb")
-        ) as spill:
+        with create_spill_file(engine.spill_dir) if slots else open(os.devnull, "rb") as spill:
             engine.open(
                 budget=budget,
                 page_size=page,

@@ -1,13 +1,17 @@
 """Probes what this machine can do. The launcher stores the result in the ledger for the job."""
 
 import ctypes
+import fcntl
+import functools
 import mmap
 import os
 import signal
+import struct
 import time
 from collections.abc import Mapping
 
 from ebbtide import _core
+from ebbtide._base.procfs import PROC, read_counter
 from ebbtide._base.sizes import KIB, MIB
 
 # The sample must contain an aligned huge page, wherever it is mapped.
@@ -16,9 +20,38 @@ _MAX_READS = 200
 _SET_SYSCALL_USER_DISPATCH = 59
 
 
+def is_switched_off(capability: str) -> bool:
+    """Tests list capabilities in this variable, to behave as on a machine that lacks them."""
+    return capability in os.environ.get("_EBBTIDE_WITHOUT", "").split(",")
+
+
 def probe_capabilities() -> _core.Capabilities:
-    """Call it on the main thread, since one probe installs a signal handler for a moment."""
-    return _core.Capabilities(_measure_fill_rate(), _timers_spare_system_calls())
+    """Call it on the main thread, as `has_growth_timers`."""
+    return _core.Capabilities(_measure_fill_rate(), has_growth_timers())
+
+
+def has_growth_timers() -> bool:
+    """Call it on the main thread, since it installs a signal handler for a moment."""
+    return not is_switched_off("growth_timers") and _timers_spare_system_calls()
+
+
+def has_byte_locks() -> bool:
+    """Whether an open file description can lock one byte of a file. gVisor's cannot."""
+    if is_switched_off("byte_locks"):
+        return False
+    with open(os.memfd_create("ebbtide-probe"), "wb") as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 1, 0))
+        except OSError:
+            return False
+    return True
+
+
+@functools.cache
+def has_process_counters() -> bool:
+    """Whether /proc tells a process's own memory from the files that it maps. gVisor's does not."""
+    counter = read_counter(PROC / "self/status", "RssAnon")
+    return bool(counter) and not is_switched_off("process_counters")
 
 
 def best_subpage_method() -> _core.SubpageMethod:

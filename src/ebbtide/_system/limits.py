@@ -15,19 +15,8 @@ from ebbtide._base.procfs import (
     read_text,
 )
 
-_UNRECLAIMABLE = {
-    1: ("total_rss", "total_shmem"),
-    2: (
-        "anon",
-        "shmem",
-        "kernel_stack",
-        "pagetables",
-        "sec_pagetables",
-        "percpu",
-        "slab_unreclaimable",
-        "sock",
-    ),
-}
+_PROGRAM_MEMORY = ("anon", "shmem", "sock")
+_KERNEL_PARTS = ("kernel_stack", "pagetables", "sec_pagetables", "percpu", "slab_unreclaimable")
 
 
 @dataclass(frozen=True)
@@ -50,9 +39,9 @@ class CgroupLimit:
         Version 1 does not tell the kernel's own memory from its caches of names and inodes, so no
         more than `max_kernel_bytes` of the two is counted there.
         """
-        counters = read_counters(self.directory / "memory.stat", *_UNRECLAIMABLE[self.version])
         if self.version == 2:
-            return sum(counters.values())
+            return _unreclaimable_in_version_2(self.directory / "memory.stat")
+        counters = read_counters(self.directory / "memory.stat", "total_rss", "total_shmem")
         kernel = read_text(self.directory / "memory.kmem.usage_in_bytes").strip()
         return sum(counters.values()) + min(int(kernel or 0), max_kernel_bytes)
 
@@ -86,6 +75,30 @@ class MemoryLimits:
     cgroup: CgroupLimit | None  # the tightest, unless the installed memory is tighter
 
 
+@dataclass(frozen=True)
+class OwnGroup:
+    """This process's cgroup of version 2, whether or not it has a limit."""
+
+    directory: Path
+    is_killed_together: bool  # the kernel then kills the launcher along with the job
+    has_hidden_ancestors: bool  # a cgroup namespace hides them, and their limits
+
+    def oom_kills(self) -> int:
+        return read_counter(self.directory / "memory.events", "oom_kill") or 0
+
+
+def find_own_group(proc: Path = PROC) -> OwnGroup | None:
+    unified = [mount for mount in read_mounts(proc) if mount.filesystem == "cgroup2"]
+    _, found, path = f"\n{read_text(proc / 'self/cgroup')}".partition("\n0::")
+    ancestry = _ancestry(Path(path.partition("\n")[0]), unified) if found else []
+    # The hierarchy's true root has none of the memory controller's settings.
+    controlled = [group for group in ancestry if (group / "memory.max").exists()]
+    if not controlled:
+        return None
+    together = any(read_text(group / "memory.oom.group").strip() == "1" for group in controlled)
+    return OwnGroup(controlled[-1], together, has_hidden_ancestors=controlled[0] == ancestry[0])
+
+
 def detect_limits(proc: Path = PROC) -> MemoryLimits:
     memory = read_meminfo(proc)
     # Inside a container, meminfo may report the container's own limit as the total.
@@ -95,6 +108,15 @@ def detect_limits(proc: Path = PROC) -> MemoryLimits:
         available=memory.available,
         cgroup=min(binding, key=lambda found: found.limit, default=None),
     )
+
+
+def _unreclaimable_in_version_2(stat: Path) -> int:
+    counters = read_counters(stat, *_PROGRAM_MEMORY, *_KERNEL_PARTS, "kernel", "slab_reclaimable")
+    program, parts = (
+        sum(counters.get(name, 0) for name in names) for names in (_PROGRAM_MEMORY, _KERNEL_PARTS)
+    )
+    # Linux 5.18 added the total, which alone includes the likes of pipes' buffers.
+    return program + max(parts, counters.get("kernel", 0) - counters.get("slab_reclaimable", 0))
 
 
 def _cgroup_limits(proc: Path) -> Iterator[CgroupLimit]:

@@ -10,6 +10,7 @@ from ebbtide._base.console import UsageError
 from ebbtide._base.procfs import Mount, read_mounts
 from ebbtide._base.sizes import GIB, format_size, parse_size
 from ebbtide._core import HUGE_PAGE
+from ebbtide._system.spill_file import keeps_files_in_ram
 
 _RAM_FILESYSTEMS = {"devtmpfs", "hugetlbfs", "ramfs", "rootfs", "tmpfs"}
 _RAM_DEVICES = ("/dev/ram", "/dev/zram")
@@ -62,15 +63,21 @@ def choose_spill_limit(request: str | None, option: str, directory: Path) -> int
 
 def mount_of(directory: Path, mounts: Sequence[Mount]) -> Mount | None:
     device = directory.stat().st_dev
-    return next((mount for mount in mounts if mount.device == device), None)
+    if found := next((mount for mount in mounts if mount.device == device), None):
+        return found
+    # Each subvolume of btrfs has a device number that no mount has.
+    above = [mount for mount in reversed(mounts) if directory.resolve().is_relative_to(mount.point)]
+    return max(above, key=lambda mount: len(mount.point.parts), default=None)
 
 
 def is_remote(mount: Mount) -> bool:
-    return mount.filesystem in _NETWORK_FILESYSTEMS
+    # gVisor shows its host's disks as 9p, over a descriptor.
+    return mount.filesystem in _NETWORK_FILESYSTEMS and "trans=fd" not in mount.options
 
 
 def _default_candidates() -> list[Path]:
     places = (
+        os.environ.get("SLURM_TMPDIR"),
         os.environ.get("TMPDIR"),
         "/var/tmp",
         "/tmp",
@@ -86,7 +93,7 @@ def _why_unusable(directory: Path, mounts: Sequence[Mount]) -> str | None:
         mount = mount_of(directory, mounts)
         if not directory.is_dir():
             return "is not a directory"
-        if mount is not None and (medium := _ram_medium(mount)):
+        if mount is not None and (medium := _ram_medium(directory, mount)):
             return f"is in RAM ({medium}), so spilling there would free no memory"
         tempfile.TemporaryFile(dir=directory).close()
     except FileNotFoundError:
@@ -96,7 +103,9 @@ def _why_unusable(directory: Path, mounts: Sequence[Mount]) -> str | None:
     return None
 
 
-def _ram_medium(mount: Mount) -> str | None:
+def _ram_medium(directory: Path, mount: Mount) -> str | None:
+    if mount.filesystem == "overlay" and keeps_files_in_ram(directory):
+        return "an overlay on tmpfs"
     if mount.filesystem in _RAM_FILESYSTEMS:
         return mount.filesystem
     return mount.source if mount.source.startswith(_RAM_DEVICES) else None
