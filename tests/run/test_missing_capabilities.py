@@ -1,10 +1,8 @@
 """Jobs on this machine, with what a sandbox lacks switched off."""
 
-import sys
-
 import pytest
 
-from support import MIB, WITHOUT_TRAPS, code, require, run_ebbtide
+from support import MIB, code, require, run_ebbtide
 
 # Each child dies holding 64 MiB, so the disk is soon full unless their rows are cleared.
 FORKS_AND_KILLS = """
@@ -34,19 +32,7 @@ def test_a_job_forks_and_pages_without(missing):
 def test_a_job_that_a_process_could_not_join_is_not_said_to_be_within_its_budget():
     require("prlimit", "--version")
     # The ledger takes two descriptors for a moment, and only one is left.
-    program = code("""
-        import os
-        taken = []
-        try:
-            while True:
-                taken.append(os.dup(0))
-        except OSError:
-            os.close(taken.pop())
-        block = bytes(range(256)) * (1 << 16)
-    """)
-    outcome = run_ebbtide(
-        "--", "prlimit", "--nofile=64", sys.executable, "-S", *program, env=WITHOUT_TRAPS
-    ).succeeded()
+    outcome = run_ebbtide("--", "prlimit", "--nofile=4", "dd", "bs=16M").succeeded()
     assert "cannot join the job" in outcome.stderr
     assert "NOT enforced: a process could not join the job" in outcome.stderr
     assert not outcome.stats["budget_held"]

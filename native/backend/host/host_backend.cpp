@@ -1,9 +1,11 @@
 #include "backend/host/host_backend.hpp"
 
 #include <array>
+#include <atomic>
 #include <cstring>
 
 #include "backend/host/mapping.hpp"
+#include "platform/process.hpp"
 
 namespace ebbtide {
 namespace {
@@ -31,6 +33,19 @@ long reserve(std::size_t size, std::size_t claim) {
     }
   }
   return result;
+}
+
+// gVisor has no shared page of zeros, so reading untouched memory takes as much as writing it. It
+// shows by calling untouched memory resident.
+bool reads_zeros_for_free() {
+  static constinit std::atomic<bool> is_probed{false}, is_free{false};
+  if (is_probed) return is_free;
+  void* untouched = sys::map_private(sys::page_size());
+  if (untouched == nullptr) return false;
+  is_free = sys::absent_bytes({address_of(untouched), sys::page_size()}) != 0;
+  is_probed = true;
+  sys::unmap(untouched, sys::page_size());
+  return is_free;
 }
 
 }  // namespace
@@ -99,7 +114,9 @@ Status HostBackend::vacate(Address page) {
   return mapping(sys::map_zeros_over(range_at(page), PROT_NONE));
 }
 
-bool HostBackend::lend_zeros(Address page) { return map_anonymous(page, PROT_READ).ok(); }
+bool HostBackend::lend_zeros(Address page) {
+  return reads_zeros_for_free() && map_anonymous(page, PROT_READ).ok();
+}
 
 Status HostBackend::hand_to_kernel(Range range) { return protect_range(range, Access::kWrite); }
 
