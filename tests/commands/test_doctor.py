@@ -19,6 +19,8 @@ TOPICS = [
     "huge pages",
     "overcommit",
     "system calls",
+    "process locks",
+    "measurement",
     "NUMA",
     "drivers",
     "allocators",
@@ -43,6 +45,7 @@ def examine(*flags, before=(), **options):
 def test_a_healthy_container_passes_and_its_limit_is_traced_to_its_cgroup(tmp_path):
     stats = tmp_path / "stats.json"
     status, findings = examine("--budget", "50%", cap_mib=256, env={"EBBTIDE_STATS": str(stats)})
+    findings.pop("cgroup", None)  # only under version 2
     assert (status, list(findings)) == (0, TOPICS)
     assert findings["memory limit"]["detail"].startswith("256 MiB, from cgroup v")
     assert findings["budget"]["detail"].startswith("128 MiB, from --budget")

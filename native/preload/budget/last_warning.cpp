@@ -1,8 +1,8 @@
-#include "ledger/last_warning.hpp"
+#include "preload/budget/last_warning.hpp"
 
 #include "ledger/timing.hpp"
 
-namespace ebbtide {
+namespace ebbtide::preload {
 
 void wait_for_last_warning(const Ledger& ledger, std::int64_t excess_bytes) {
   JobTotals& totals = ledger.totals();
@@ -16,4 +16,4 @@ void wait_for_last_warning(const Ledger& ledger, std::int64_t excess_bytes) {
   totals.owes_last_warning = false;
 }
 
-}  // namespace ebbtide
+}  // namespace ebbtide::preload
