@@ -20,6 +20,7 @@ _GUEST_PACKAGES = (
     "linux-image-cloud-amd64,systemd-sysv,udev,dbus,dbus-user-session,libpam-systemd,iproute2,"
     "python3,podman,crun,uidmap,e2fsprogs,xfsprogs,btrfs-progs,slurmctld,slurmd,slurm-client"
 )
+_IMAGE = "python3,libstdc++6"  # the container's packages
 _SMALL_INITRAMFS = """
 mkdir -p "$1/etc/initramfs-tools/conf.d"
 echo MODULES=list > "$1/etc/initramfs-tools/conf.d/small"
@@ -93,7 +94,7 @@ def payload_disk(directory):
     script = tree / "site/bin/ebbtide"
     script.write_text("#!/usr/bin/python3\n" + script.read_text().partition("\n")[2])
     shutil.copytree(dependencies, tree, dirs_exist_ok=True)
-    base = _cached("container", lambda cache: _bootstrap("python3", cache / "base.tar"))
+    base = _cached("container", lambda cache: _bootstrap(_IMAGE, cache / "base.tar"), _IMAGE)
     shutil.copy(base / "base.tar", tree)
     shutil.copytree(ROOT / "tests/cases", tree / "cases")
     shutil.copy(ROOT / "examples/heat.py", tree)

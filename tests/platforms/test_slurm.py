@@ -31,7 +31,7 @@ END
 printf 'ConstrainRAMSpace=yes\\nConstrainSwapSpace=yes\\n' > /etc/slurm/cgroup.conf
 printf 'AutoBasePath=true\\nBasePath=/scratch/jobs\\n' > /etc/slurm/job_container.conf
 # Slurm resolves no name on a machine whose only address is 127.0.0.1.
-ip address add 192.0.2.1/32 dev lo
+ip address replace 192.0.2.1/32 dev lo
 systemctl start munge slurmctld slurmd
 until sinfo --noheader --format %T | grep -qx idle; do sleep 1; done
 """
