@@ -12,6 +12,7 @@
 #include "preload/budget/cache_allowance.hpp"
 #include "preload/budget/codec_loading.hpp"
 #include "preload/budget/growth_timer.hpp"
+#include "preload/budget/last_warning.hpp"
 #include "preload/engine/arena.hpp"
 #include "preload/engine/failures.hpp"
 #include "preload/support/job.hpp"
@@ -211,7 +212,7 @@ sys::Nanoseconds BudgetMonitor::time_to_next_round() const {
 
 // Once medium blocks are seen to pile up, as in a list of small arrays, the heap takes them too.
 void BudgetMonitor::manage_medium_blocks_if_due() {
-  const std::int64_t unpageable = residency_.row().unpageable_bytes;
+  const std::int64_t unpageable = meter_.unpageable_level();
   const std::int64_t growth = unpageable - unpageable_at_last_check_.exchange(unpageable);
   const std::size_t requested = unmanaged_requests.medium_bytes;
   if (4 * requested < 3 * kBytesBetweenChecks) return;
@@ -221,7 +222,10 @@ void BudgetMonitor::manage_medium_blocks_if_due() {
 }
 
 void BudgetMonitor::wait_if_over_budget() {
-  if (job_bytes_left() < -ledger_.headroom() / 4) rebalance(Wait::kUntilWithinBudget);
+  const auto excess = [this] { return -job_bytes_left() - ledger_.headroom() / 4; };
+  if (excess() <= 0) return;
+  rebalance(Wait::kUntilWithinBudget);
+  wait_for_last_warning(ledger_, excess());
 }
 
 void BudgetMonitor::rebalance(Wait wait) {

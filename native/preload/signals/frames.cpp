@@ -23,7 +23,9 @@ SignalFrame SignalFrame::below(Address top) const {
 #ifdef __x86_64__
 
 std::optional<bool> was_write(const ucontext_t& context) {
-  constexpr greg_t kWriteBit = 2;
+  constexpr greg_t kPageFault = 14, kWriteBit = 2;
+  // gVisor leaves both registers at 0.
+  if (context.uc_mcontext.gregs[REG_TRAPNO] != kPageFault) return std::nullopt;
   return (context.uc_mcontext.gregs[REG_ERR] & kWriteBit) != 0;
 }
 

@@ -106,6 +106,7 @@ def _launch(command: Sequence[str], settings: Settings, console: KeptConsole) ->
         release_descriptors(descriptors)
         if settings.stats_path is not None:
             stats_file = StatsFile(Path(settings.stats_path), console)
+            monitor.save_stats = lambda: stats_file.save(monitor.snapshot)
             cleanup.enter_context(stats_file.kept_current(monitor.snapshot))
         with StatusLine(quiet=settings.quiet) as line:
             status = supervise(job, child, monitor, journals, control, line, console, spared_pids)

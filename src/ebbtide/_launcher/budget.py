@@ -9,6 +9,7 @@ from ebbtide._base.sizes import MIB, format_size, parse_size
 from ebbtide._system.geometry import max_frames
 from ebbtide._system.limits import MemoryLimits
 from ebbtide._system.nesting import enclosing_budget
+from ebbtide._system.slurm import tasks_on_this_node
 
 SMALLEST_BUDGET = 64 * MIB
 
@@ -33,12 +34,21 @@ def budget_range(limits: MemoryLimits) -> BudgetRange:
     return BudgetRange(enclosing_budget() or default, default_name, ceiling, ceiling_name)
 
 
+def default_budget(limits: MemoryLimits) -> tuple[int, str]:
+    """The budget of a job that asks for none, and its name."""
+    whole, name, _, _ = budget_range(limits)
+    if enclosing_budget() is None and (tasks := tasks_on_this_node()) > 1:
+        return whole // tasks, f"a part of {name} for each of Slurm's {tasks} tasks"
+    return whole, name
+
+
 def choose_budget(request: str | None, option: str, limits: MemoryLimits, console: Console) -> int:
     """`option` is the flag or variable that `request` came from."""
-    default, default_name, ceiling, ceiling_name = budget_range(limits)
     if request is None:
+        default, default_name = default_budget(limits)
         _require_room(default, default_name)
         return default
+    default, _, ceiling, ceiling_name = budget_range(limits)
     budget = parse_budget(request, option, default)
     if budget <= ceiling:
         return budget

@@ -6,6 +6,7 @@ import os
 import resource
 
 from ebbtide._base.procfs import PROC
+from ebbtide._system.linux import create_memory_file
 
 _SPARE_DESCRIPTORS = 64  # for the launcher's other files
 
@@ -21,7 +22,7 @@ class LockFiles:
             raise OSError(errno.EMFILE, f"ulimit -n is {limit}, too low for the job's lock files")
         self._numbers = range(self.first, self.first + self.rows + 1)
         for number in self._numbers:
-            created = os.memfd_create("ebbtide-lock")
+            created = create_memory_file("ebbtide-lock")
             if created != number:
                 fcntl.fcntl(created, fcntl.F_DUPFD_CLOEXEC, number)
                 os.close(created)

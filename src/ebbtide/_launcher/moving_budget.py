@@ -6,7 +6,7 @@ import time
 from ebbtide._base.console import Console, UsageError
 from ebbtide._base.sizes import MIB, format_size
 from ebbtide._core import FLOOR_FRAMES
-from ebbtide._launcher.budget import SMALLEST_BUDGET, budget_range, parse_budget
+from ebbtide._launcher.budget import SMALLEST_BUDGET, budget_range, default_budget, parse_budget
 from ebbtide._launcher.job import Job
 from ebbtide._launcher.monitor import Monitor
 from ebbtide._system.geometry import headroom_for
@@ -57,10 +57,10 @@ class MovingBudget:
         limits = self._limits()
         if limits.cgroup == self._cgroup:
             return
-        wanted = budget_range(limits).default
+        wanted, _ = default_budget(limits)
         if self._request is not None:
             try:
-                wanted = parse_budget(self._request, "budget", wanted)
+                wanted = parse_budget(self._request, "budget", budget_range(limits).default)
             except UsageError:  # a percentage that has become too small
                 wanted = SMALLEST_BUDGET
         former, budget = self._job.stats().budget_bytes, min(wanted, self._ceiling(limits)[0])

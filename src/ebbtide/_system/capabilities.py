@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from ebbtide import _core
 from ebbtide._base.procfs import PROC, read_counter
 from ebbtide._base.sizes import KIB, MIB
+from ebbtide._system.linux import create_memory_file
 
 # The sample must contain an aligned huge page, wherever it is mapped.
 _SAMPLE_BYTES = 4 * MIB
@@ -39,7 +40,7 @@ def has_byte_locks() -> bool:
     """Whether an open file description can lock one byte of a file. gVisor's cannot."""
     if is_switched_off("byte_locks"):
         return False
-    with open(os.memfd_create("ebbtide-probe"), "wb") as file:
+    with open(create_memory_file("ebbtide-probe"), "wb") as file:
         try:
             fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 1, 0))
         except OSError:
