@@ -35,8 +35,12 @@ const char* Codecs::origin(Codec codec) {
 
 #else
 
-#define FIND(library, name, member) \
-  ((member) = reinterpret_cast<decltype(member)>(dlsym(library, #name)), (member) != nullptr)
+template <class Function>
+static bool find(void* library, const char* name, Function*& function) {
+  function = reinterpret_cast<Function*>(dlsym(library, name));
+  return function != nullptr;
+}
+#define FIND(library, name, member) find(library, #name, member)
 
 // The libraries go into a namespace of their own. Otherwise a program that brings other versions
 // with the same names would be given ours.
