@@ -32,6 +32,7 @@ class Run:
     processor_seconds: float
     digest: str
     peak_bytes: int
+    was_warned: bool  # of thrashing
     stats: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -67,14 +68,15 @@ def run(command: Sequence[str], env: Mapping[str, str] | None = None) -> Run:
                     digest = value
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
+        errors.seek(0)
+        said = errors.read()
         if process.returncode != 0 or not digest:
-            errors.seek(0)
             raise RunFailed(
                 f"{shlex.join(command)} exited with {process.returncode} and "
-                f"{'a' if digest else 'no'} digest:\n{errors.read()}"
+                f"{'a' if digest else 'no'} digest:\n{said}"
             )
     seconds, busy = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
-    return Run(steps, ends, seconds, busy, digest, usage.ru_maxrss * 1024)
+    return Run(steps, ends, seconds, busy, digest, usage.ru_maxrss * 1024, "thrashing" in said)
 
 
 def run_ebbtide(
