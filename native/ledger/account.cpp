@@ -6,12 +6,14 @@
 
 #include "ledger/division.hpp"
 #include "ledger/timing.hpp"
+#include "platform/process.hpp"
 
 namespace ebbtide {
 
 Status Account::open() {
   EBBTIDE_TRY(ledger_.take_row(ledger_.file(), index_));
   generation_ = row().generation;
+  row().process_id = sys::process_id();
   return {};
 }
 
@@ -108,6 +110,7 @@ void Account::become_child() {
   ledger_.file().take(child_lock_);
   index_ = child_index_;
   generation_ = row().generation;
+  row().process_id = sys::process_id();
 }
 
 }  // namespace ebbtide

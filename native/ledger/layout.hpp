@@ -51,6 +51,7 @@ struct JobSettings {
   Capabilities capabilities;
   // The spill file's file system accepts O_DIRECT, and keeps the pages in a cache anyway.
   bool direct_io_is_buffered = false;
+  bool file_size_limits_slots = false;  // `ulimit -f` is what sets `slots`
 
   // Only `--torture` and tests change these, to make a small program page all the time.
   std::size_t max_unpinned_frames = SIZE_MAX;  // in each process, outside its pins
@@ -74,6 +75,23 @@ struct IdUsage {
   std::atomic<std::uint32_t> lowest_free;  // a hint
   Tally ever;                              // ids from here up have never been claimed
   Tally claimed;
+};
+
+// "FILE\tLINE\tFUNCTION" in UTF-8, up to a NUL. It is empty if unknown.
+using PythonLine = std::array<char, 512>;
+
+// What the launcher asks when the job seems to thrash, so that its warning can name a cause.
+struct Inquiry {
+  enum class Stage : std::uint8_t { kNone, kAsked, kTaken, kAnswered };
+
+  std::atomic<std::uint8_t> number;  // the launcher changes it to begin an inquiry
+  Tally touched_bytes;               // the pages that have faulted since then, each counted once
+  // One wait is described each time that the launcher asks. An answer that takes long may be
+  // overwritten by the next, so the launcher trusts only one that it has had repeatedly.
+  std::atomic<Stage> stage;
+  Tally block_bytes;  // 0 unless the address lies in a large block
+  PythonLine allocating_line;
+  PythonLine waiting_line;
 };
 
 struct JobTotals {
@@ -114,20 +132,23 @@ struct JobTotals {
 
   Tally processes;
   Tally faults;
-  Tally stall_nanoseconds;
+  Tally stall_nanoseconds;    // in which some thread of a process waits, added up over processes
+  Tally waiting_nanoseconds;  // added up over threads
+  Tally engine_nanoseconds;   // processor time in faults and I/O threads
   // These two count whole pages, however they are stored. The third is what that overstates.
   Tally spill_read_bytes;
   Tally spill_written_bytes;
   Tally compression_saved_bytes;
   Tally peak_counted_bytes;
   Tally peak_live_bytes;
-  Tally paging_block_bytes;  // the size of a block that has lately been read from disk
+  Inquiry inquiry;
 };
 
 // One process. It holds the row's lock (row_locks.cpp) for as long as it lives; whoever gets that
 // lock may clear the row.
 struct alignas(64) Row {
   std::atomic<bool> taken;
+  Tally process_id;
   Tally generation;            // counts how often the row has been cleared
   Tally frame_bytes;           // private frames
   Tally fixed_bytes;           // what it cannot give up: its pins and its floor

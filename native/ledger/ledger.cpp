@@ -160,7 +160,7 @@ void Ledger::clear_row(RowIndex index) {
         &row.expected_bytes, &row.live_bytes, &row.promised_bytes, &row.wanted_bytes,
         &row.wanted_until, &row.heartbeat, &row.claimed_bytes, &row.monitor_thread, &row.mappings,
         &row.max_mappings, &row.forked_bytes, &row.faulted_bytes, &row.surveying_faulted_bytes,
-        &row.surveyed_faulted_bytes}) {
+        &row.surveyed_faulted_bytes, &row.process_id}) {
     *tally = 0;
   }
   row.taken = false;

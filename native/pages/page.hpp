@@ -95,6 +95,7 @@ struct PageHistory {
   std::uint8_t returns;  // how often it was opened again within that tick
   std::int8_t streak;    // how many neighbours were touched just before it; negative for downwards
   bool is_touch_recorded;  // a thread has recorded its fault, and is making the page accessible
+  std::uint8_t inquiry;    // the number of the last one that counted it
 };
 
 // All zero bytes is an absent page. The residency lock guards it, and only Pages changes the

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <sys/syscall.h>
-#include <sys/uio.h>
 
 #include <optional>
 
@@ -40,14 +39,5 @@ std::int64_t machine_shared_bytes();
 bool is_mapped(Address page);
 // The bytes of the range's whole base pages that are not in memory. It stops near an unmapped one.
 std::size_t absent_bytes(Range range);
-
-// Copies this process's own memory through the kernel. If the source is not mapped, the result is
-// false instead of a crash.
-inline bool try_copy(void* to, Address from, std::size_t size) {
-  const iovec local{to, size};
-  const iovec remote{bytes_at(from), size};
-  const long copied = call(SYS_process_vm_readv, thread_id(), &local, 1, &remote, 1, 0);
-  return copied == static_cast<long>(size);
-}
 
 }  // namespace ebbtide::sys

@@ -15,7 +15,6 @@ namespace ebbtide {
 class SparseAccess {
  public:
   struct Miss {
-    Address address;
     std::size_t subpages;  // that it reads
     bool continues_run;
     double resident_share;  // of its page, before the miss
@@ -23,7 +22,7 @@ class SparseAccess {
 
   // For a touch of evicted contents. One is `suspect` if nothing foresaw it, or its thread does
   // little between faults.
-  void record_page_read(Page& page, Address address, bool is_suspect) {
+  void record_page_read(Page& page, bool is_suspect) {
     constexpr int kSuspectBias = 3;
     PageHistory& history = page.history;
     history.reads = std::min(history.reads + (is_suspect ? 2 : 1), 2 << kMaxWrongSplits);
@@ -31,14 +30,12 @@ class SparseAccess {
     history.should_split =
         history.reads >= 2 << history.wrong_splits && ++candidates_ % (1U << rarity) == 0;
     was_last_read_whole_ = true;
-    last_read_.store(address, std::memory_order_relaxed);
   }
   void record_subpage_read(Miss miss) {
     constexpr std::size_t kLongRun = 8;
     if (miss.resident_share < 1.0 / 8 && !miss.continues_run) change_doubt(-1);
     if (miss.resident_share > 1.0 / 4 && miss.subpages >= kLongRun) change_doubt(1);
     was_last_read_whole_ = false;
-    last_read_.store(miss.address, std::memory_order_relaxed);
   }
   void record_wrong_split(Page& page) {
     page.history.wrong_splits = std::min(page.history.wrong_splits + 1, kMaxWrongSplits);
@@ -51,14 +48,17 @@ class SparseAccess {
     if (page.history.should_split) change_doubt(kMissesPerStep);
     forget_evidence(page);
   }
+  // For a whole page that lies on a walk through split ones.
+  static void record_step(Page& page) {
+    page.history.should_split = true;
+    page.history.is_read_through = false;
+  }
   static void forget_evidence(Page& page) {
     page.history.reads = 0;
     page.history.should_split = false;
   }
 
   bool was_last_read_whole() const { return was_last_read_whole_; }
-  // Needs no lock. The last touch that needed the disk, or 0 if none has since the last call.
-  Address take_last_read() { return last_read_.exchange(0, std::memory_order_relaxed); }
 
  private:
   // One candidate in 2 to the power of the rarity is split.
@@ -71,7 +71,6 @@ class SparseAccess {
   int doubt_ = kFirstRarity * kMissesPerStep;
   std::uint32_t candidates_ = 0;
   bool was_last_read_whole_ = false;
-  std::atomic<Address> last_read_{0};
 };
 
 }  // namespace ebbtide

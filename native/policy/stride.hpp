@@ -14,10 +14,9 @@ class Stride {
   void record_miss(Address address) {
     const auto distance = static_cast<std::int64_t>(address - last_);
     if (distance == 0) return;
+    const bool is_on_stride = is_few_steps(distance);
     last_ = address;
-    // The steps that were read ahead, or were in memory anyway, make no miss.
-    const std::int64_t steps = step_ != 0 && distance % step_ == 0 ? distance / step_ : 0;
-    if (steps >= 1 && steps <= depth_ + kMaxSkipped) {
+    if (is_on_stride) {
       depth_ = std::clamp(4 * depth_, 2, kMaxDepth);
     } else {
       step_ = distance;
@@ -31,7 +30,18 @@ class Stride {
   bool is_certain() const { return depth_ >= kMaxDepth / 4; }
   Address ahead(int steps) const { return last_ + steps * step_; }
 
+  // Whether a touch of a whole page is a step of the walk, and so uses little of the page.
+  bool leads_to(Address address) const {
+    return depth_ != 0 && is_few_steps(static_cast<std::int64_t>(address - last_));
+  }
+
  private:
+  // The steps that were read ahead, or were in memory anyway, make no miss.
+  bool is_few_steps(std::int64_t distance) const {
+    const std::int64_t steps = step_ != 0 && distance % step_ == 0 ? distance / step_ : 0;
+    return steps >= 1 && steps <= depth_ + kMaxSkipped;
+  }
+
   static constexpr int kMaxDepth = 128, kMaxSkipped = 16;
 
   Address last_ = 0;

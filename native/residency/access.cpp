@@ -8,8 +8,14 @@ Status Residency::fault(Address address, std::optional<Access> access, FaultingT
   const Locked locked(pages.lock());
   served = is_near_live_bytes(address);
   if (!served) return {};
-  ++account.ledger().totals().faults;
+  JobTotals& totals = account.ledger().totals();
+  ++totals.faults;
   Page& page = pages.at(address);
+  if (const std::uint8_t inquiry = totals.inquiry.number;
+      std::exchange(page.history.inquiry, inquiry) != inquiry) {
+    totals.inquiry.touched_bytes += static_cast<std::int64_t>(pages.page_size());
+  }
+  if (page.state() == State::kSplit) solo_gate.enter(thread.solo_misses);
   const bool is_timed =
       config.measures_fault_gaps && policy.is_watching() && page.state() != State::kSplit;
   if (is_timed && page.state() != State::kAttached) {
@@ -76,7 +82,11 @@ Status Residency::fault_on_page(Page& page, Address address, std::optional<Acces
   policy.livelock_guard.begin_fault(&thread, pages.index(page), sys::now(),
                                     response_time(account.ledger().totals()));
   if (page.state() != State::kAttached && !std::exchange(page.history.is_touch_recorded, true)) {
-    record_touch(page, address, access, thread.fault_rate.is_sparse());
+    const bool is_step = subpage_loader.is_wide_step(thread.stride, address);
+    record_touch(page, address, access,
+                 is_step                         ? Use::kStep
+                 : thread.fault_rate.is_sparse() ? Use::kSparse
+                                                 : Use::kDense);
   } else if (access == Access::kWrite) {
     policy.prediction.trace(EventKind::kFirstWrite, {address, 0});
   }
@@ -90,15 +100,16 @@ Status Residency::fault_on_page(Page& page, Address address, std::optional<Acces
 }
 
 // Tells the policy, hides the pages that leave the window, and starts reading ahead.
-void Residency::record_touch(Page& page, Address address, Access access, bool is_sparse) {
+void Residency::record_touch(Page& page, Address address, Access access, Use use) {
   const bool was_foreseen =
-      policy.record_touch(page, address, access, frames.evictable(), is_sparse);
+      policy.record_touch(page, address, access, frames.evictable(), use != Use::kDense);
+  if (use == Use::kStep) SparseAccess::record_step(page);
   if (!policy.is_watching()) return;
   while (Page* oldest = policy.replacement.next_to_hide()) {
     if (oldest == &page || !pages.hide(*oldest).ok()) break;
     pages.enqueue_as_used(*oldest);
   }
-  if (!policy.has_evicted()) return;
+  if (!policy.has_evicted() || use == Use::kStep) return;
   if (policy.prediction.follower().is_trusted()) read_ahead.request_by_plan();
   if (!was_foreseen && config.serves_faults) read_ahead.request_run_after(page);
 }
@@ -125,7 +136,8 @@ Status Residency::pin(std::span<const PinRequest> requests, std::size_t limit) {
       }
     });
     for_each_page([&](Page& page, const PinRequest& request) {
-      record_touch(page, std::max(pages.address(page), request.range.start), request.access, false);
+      record_touch(page, std::max(pages.address(page), request.range.start), request.access,
+                   Use::kDense);
       if (page.has_frame() && !page.is_busy()) pages.enqueue(page, Queue::kPinned);
     });
     for_each_page([&](Page& page, const PinRequest& request) {

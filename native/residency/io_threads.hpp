@@ -19,8 +19,13 @@ class IoThreads {
         account_(account) {}
 
   void run_until_stopped() {
-    while (!is_stopping_) {
-      if (!take_one_step()) signal_.wait(pages_.lock());
+    for (sys::Nanoseconds counted = 0; !is_stopping_;) {
+      if (take_one_step()) {
+        const sys::Nanoseconds used = sys::thread_time();
+        account_.ledger().totals().engine_nanoseconds += used - std::exchange(counted, used);
+      } else {
+        signal_.wait(pages_.lock());
+      }
     }
   }
   void run_until_idle() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "residency/io_threads.hpp"
+#include "residency/solo_gate.hpp"
 #include "residency/subpage_faults.hpp"
 #include "residency/thread_gate.hpp"
 
@@ -36,6 +37,7 @@ struct ResidencyParts {
   Loader loader{pages, policy, frames, storage, shares, subpage_loader, reclaimer, account};
   SubpageFaults subpage_faults{pages,          policy,    storage.disk(), subpages,       room,
                                subpage_loader, reclaimer, io_signal,      loader.stalls()};
+  SoloGate solo_gate{pages, subpages, room, loader.stalls()};
   ReadAhead read_ahead{pages,   policy,    frames, subpage_loader,
                        evictor, reclaimer, loader, io_signal};
   IoThreads io_threads{pages, reclaimer, read_ahead, io_signal, account};

@@ -114,6 +114,7 @@ void Residency::after_fork_in_child() {
   batches.forget_transfers();
   loader.stalls().forget_threads();
   gate.forget_threads();
+  solo_gate.forget_threads();
   policy.prediction.forget();
   policy.livelock_guard = {};
   pages.forget_other_threads();

@@ -27,6 +27,7 @@ struct FaultingThread {
   std::uint32_t last_version;
   FaultRate fault_rate;
   RecentFaults recent_faults;
+  SoloMisses solo_misses;
   Stride stride;
 
   // For a touch that ought to succeed: whether it has failed before, with nothing changed since.
@@ -60,7 +61,6 @@ class Residency : private ResidencyParts {
   bool is_wired(Range range);
   bool has_wires() const { return pages.has_wires(); }
   bool needs_io_threads() const { return io_signal.was_raised(); }
-  Address take_last_read() { return policy.sparse_access.take_last_read(); }
 
   // This one is not signal-safe: see Codecs::load(). Until it is called, no codec is used.
   void load_codecs() { storage.disk().load_codecs(); }
@@ -150,12 +150,15 @@ class Residency : private ResidencyParts {
   void keep_checking(void (*on_verdict)(const char* fault));
 
  private:
+  // How much of its page a touch seems to use. A step belongs to a walk through split pages.
+  enum class Use : std::uint8_t { kDense, kSparse, kStep };
+
   bool is_near_live_bytes(Address address);
   Status fault_on_subpage(Page& page, Address address, std::optional<Access> access,
                           FaultingThread& thread, bool& served, bool& needs_whole_page);
   Status fault_on_page(Page& page, Address address, std::optional<Access> reported,
                        FaultingThread& thread, bool& served);
-  void record_touch(Page& page, Address address, Access access, bool is_sparse);
+  void record_touch(Page& page, Address address, Access access, Use use);
   Status zero_without_loading(Page& page, Range part, bool& is_done);
   void check_if_due();
 

@@ -1,4 +1,5 @@
-// Adds up the time in which at least one of the program's threads waits for paging.
+// Adds up how long the program's threads wait for paging: each thread's own time, and the time in
+// which at least one waits.
 #pragma once
 
 #include "policy/policy.hpp"
@@ -11,16 +12,10 @@ class StallMeter {
   // The calling thread is stalled for this scope.
   class Stall {
    public:
-    explicit Stall(StallMeter& meter) : meter_(meter) {
-      if (meter.threads_++ == 0) meter.since_ = sys::now();
-    }
+    explicit Stall(StallMeter& meter) : meter_(meter) { meter.change_threads(1); }
     Stall(const Stall&) = delete;
     Stall& operator=(const Stall&) = delete;
-    ~Stall() {
-      // Before the first eviction, threads wait only for new memory, as they would without us.
-      if (--meter_.threads_ != 0 || !meter_.policy_.has_evicted()) return;
-      meter_.account_.ledger().totals().stall_nanoseconds += sys::now() - meter_.since_;
-    }
+    ~Stall() { meter_.change_threads(-1); }
 
    private:
     StallMeter& meter_;
@@ -30,9 +25,21 @@ class StallMeter {
   void forget_threads() { threads_ = 0; }
 
  private:
+  void change_threads(int by) {
+    const sys::Nanoseconds now = sys::now();
+    // Before the first eviction, threads wait only for new memory, as they would without us.
+    if (threads_ != 0 && policy_.has_evicted()) {
+      JobTotals& totals = account_.ledger().totals();
+      totals.stall_nanoseconds += now - since_;
+      totals.waiting_nanoseconds += threads_ * (now - since_);
+    }
+    threads_ += by;
+    since_ = now;
+  }
+
   const Policy& policy_;
   Account& account_;
-  std::size_t threads_ = 0;
+  std::int64_t threads_ = 0;
   sys::Nanoseconds since_ = 0;
 };
 

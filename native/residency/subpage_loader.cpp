@@ -111,6 +111,13 @@ bool SubpageLoader::is_too_fine(const Stride& stride, const Run& run) const {
          steps <= std::min(latency_in_subpages() / 4, subpages_.table().per_page() / 16);
 }
 
+// A scan that joins page after page has a stride too, but enters each page at its edge.
+bool SubpageLoader::is_wide_step(const Stride& stride, Address address) const {
+  const std::size_t page = pages_.page_size(), edge = page / 256;
+  return stride.length() > page / 16 && stride.leads_to(address) &&
+         (address + edge) % page >= 2 * edge;
+}
+
 Status SubpageLoader::load(Address address, Access access, Run run, const Stride& stride,
                            bool& progress) {
   Page& page = pages_.at(address);
@@ -121,7 +128,7 @@ Status SubpageLoader::load(Address address, Access access, Run run, const Stride
   if (!progress) return {};
   SubpageTransfer transfer(batches_, *batch, pages_, subpages_, true);
   if (run.count > batch->capacity()) run = choose_run(page, address, batch->capacity());
-  record_miss(id, address, run);
+  record_miss(id, run);
   add_run(transfer, run, id, access);
   if (reads_ahead) add_along_stride(transfer, *batch, stride, access);
 
@@ -174,17 +181,18 @@ void SubpageLoader::add_along_stride(SubpageTransfer& transfer, SubpageBatch& ba
                         !subpages_.traits().opens_whole_page;
     if (writes) pages_.promises().note_write(address);
     subpages_.table().entry_of(id).used_at = policy_.replacement.clock();
+    subpages_.count_miss();  // or a walk's first page would seem to take all the misses
     add_run(transfer, run, id, writes ? Access::kWrite : Access::kRead);
   }
 }
 
-void SubpageLoader::record_miss(SubpageId id, Address address, Run run) {
+void SubpageLoader::record_miss(SubpageId id, Run run) {
   SplitPage& entry = subpages_.table().entry_of(id);
   entry.used_at = policy_.replacement.clock();
   entry.was_used = true;
   entry.burst.record_miss(subpages_.count_miss(), entry.used_at);
   policy_.sparse_access.record_subpage_read(
-      {address, run.count, run.continues_earlier,
+      {run.count, run.continues_earlier,
        static_cast<double>(entry.resident) / static_cast<double>(subpages_.table().per_page())});
   const Subpage& subpage = subpages_.table()[id];
   const std::size_t bytes = run.count * subpages_.size();

@@ -40,6 +40,8 @@ class SubpageLoader {
   Run choose_run(Page& page, Address address, std::size_t max_count);
   // Whether reading along the stride would take longer than reading whole pages.
   bool is_too_fine(const Stride& stride, const Run& run) const;
+  // Whether a touch of a whole page continues a stride that is better read in subpages.
+  bool is_wide_step(const Stride& stride, Address address) const;
   // There must be room for the run. It does nothing, and clears `progress`, if no batch is free.
   Status load(Address address, Access access, Run run, const Stride& stride, bool& progress);
   // Fills the frame for a busy page, which becomes parked in it.
@@ -55,7 +57,7 @@ class SubpageLoader {
   void add_run(SubpageTransfer& transfer, Run run, SubpageId missed, Access access);
   void add_along_stride(SubpageTransfer& transfer, SubpageBatch& batch, const Stride& stride,
                         Access access);
-  void record_miss(SubpageId id, Address address, Run run);
+  void record_miss(SubpageId id, Run run);
   void record_hit(const Subpage& subpage, std::size_t count, double disk_time);
   Status install(SubpageTransfer& transfer, SubpageBatch& batch, std::size_t& installed);
   Status assemble(Page& page, Frame frame);

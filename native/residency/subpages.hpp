@@ -44,6 +44,7 @@ class Subpages {
   std::size_t mapped_units() const { return traits_.takes_mappings ? resident_ : table_.splits(); }
   // The clock counts the subpages that have been loaded or stored.
   std::uint32_t age(const Subpage& subpage) const { return clock_ - subpage.stamp; }
+  std::uint32_t clock() const { return clock_; }
   void advance_clock(std::size_t subpages) { clock_ += subpages; }
   // Returns how many there have been.
   std::uint32_t count_miss() { return ++misses_; }

@@ -85,8 +85,19 @@ class JobSettings:
     spill_path: bytes
     spill_directory: bytes
     direct_io_is_buffered: bool
+    file_size_limits_slots: bool
     lock_files_path: bytes
     first_lock_file: int
+
+class Inquiry:
+    def begin(self) -> None: ...
+    def ask(self) -> None: ...
+
+    touched_bytes: int
+    is_answered: bool
+    block_bytes: int
+    allocating_line: bytes
+    waiting_line: bytes
 
 class Ledger:
     def __init__(self, settings: JobSettings, /) -> None: ...
@@ -96,6 +107,9 @@ class Ledger:
     def reap(self) -> None: ...
     def is_taken(self, row: int, /) -> bool: ...
     def monitor_thread(self, row: int, /) -> int: ...
+    def process_id(self, row: int, /) -> int: ...
+    def frame_bytes(self, row: int, /) -> int: ...
+    def fixed_bytes(self, row: int, /) -> int: ...
     def heartbeat(self, row: int, /) -> int: ...
     def mappings(self, row: int, /) -> int: ...
     def limit_mappings(self, row: int, limit: int, /) -> None: ...
@@ -122,10 +136,12 @@ class Ledger:
     shared_memory_added: int
     spill_capacity: int
     rows_ever: int
-    paging_block_bytes: int
+    inquiry: Inquiry
     processes: int
     faults: int
     stall_nanoseconds: int
+    waiting_nanoseconds: int
+    engine_nanoseconds: int
     spill_read_bytes: int
     spill_written_bytes: int
     compression_saved_bytes: int

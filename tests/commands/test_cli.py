@@ -278,7 +278,7 @@ def test_unpageable_memory_gets_one_warning_and_the_job_goes_on():
         warning = launcher.stderr.readline()
         stdout, stderr = launcher.communicate("\n")
     assert "MiB cannot be paged" in warning
-    assert "Likely source: Python objects" in warning
+    assert "cannot page Python's objects. Keep bulk data in arrays" in warning
     assert (launcher.returncode, stdout) == (0, "done\n")
     assert "warning" not in stderr
     assert "NOT held" in stderr

@@ -70,7 +70,7 @@ def test_a_disk_that_takes_too_little_fails_the_round_trip():
     require("prlimit", "--version")
     status, findings = examine(before=["prlimit", f"--fsize={8 * MIB}"])
     assert (status, findings["round trip"]["verdict"]) == (1, "error")
-    assert "--spill" in findings["round trip"]["remedy"]
+    assert "ulimit -f" in findings["round trip"]["remedy"]
 
 
 def test_the_disk_is_measured_without_leaving_a_file(tmp_path):

@@ -295,3 +295,26 @@ def test_a_senseless_trace_is_reported_or_refused(tmp_path, rounds):
             snapshot_of(analysis.recording)
             reported += 1
     assert reported > rounds // 4
+
+
+def test_no_budget_is_recommended_from_a_killed_job(tmp_path):
+    program = "import os; data = b'x' * (200 << 20); os.kill(os.getpid(), 9)"
+    run_ebbtide("-c", program, flags=["--trace", tmp_path / "job.trace"])
+    command = ("report", tmp_path / "job.trace", "--disk-speed", "1G")
+    text = ebbtide(*command).succeeded().stdout
+    assert "No budget can be recommended\nThe job was killed" in text
+    assert "--budget" not in text
+    assert not json.loads(ebbtide(*command, "--json").stdout)["is_predictable"]
+
+
+def test_traffic_that_the_trace_cannot_explain_is_not_predicted(real, tmp_path):
+    assert analyse(real[0], [], GIB).to_json()["is_predictable"]
+    builder = TraceBuilder(tmp_path / "job.trace", budget_bytes=256 * MIB)
+    builder.start(0)
+    builder.allocate(0, PAGE, 400 * MIB, "train.py\t1\tload")
+    builder.touch(0, PAGE, 400 * MIB)
+    builder.close(spill_read_bytes=46 * GIB, spill_written_bytes=GIB)
+    analysis = analyse(tmp_path / "job.trace", [], GIB)
+    assert 0 < analysis.mispredicted_bytes < 400 * MIB
+    assert analysis.curve.recommended.written_bytes == 0
+    assert "traffic cannot be predicted" in render_page(analysis)

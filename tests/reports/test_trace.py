@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from ebbtide._launcher.job import JobStats
-from ebbtide._launcher.thrashing import ThrashDetector
 from ebbtide._planning.simulator import Simulator
 from ebbtide._tracing.events import Kind, unpack
 from ebbtide._tracing.trace_file import MAGIC, Batch, Sample, Trace, TraceError
@@ -129,27 +127,3 @@ def test_a_column_walk_reads_subpages_and_not_whole_pages():
     assert outcome.stdout == run_stock(*code(program)).stdout
     # In whole pages, each of the 300 columns would read at least 100 MiB.
     assert outcome.stats["spill_read_bytes"] < 6 * GIB
-
-
-def observe_for(seconds, *, stalled, block_bytes, bytes_per_fault=8192):
-    detector, warnings = ThrashDetector(), []
-    for tenth in range(10 * seconds):
-        figures = dict.fromkeys(JobStats.__annotations__, 0) | {
-            "budget_bytes": 256 * MIB,
-            "unpageable_bytes": 50 * MIB,
-            "peak_live_bytes": 2 * GIB,
-            "stall_seconds": stalled * tenth / 10,
-            "spill_read_bytes": 30 * MIB * tenth,
-            "faults": 30 * MIB * tenth // bytes_per_fault,
-        }
-        warnings.append(detector.observe(tenth / 10, JobStats(**figures), block_bytes))
-    return [warning for warning in warnings if warning]
-
-
-def test_thrashing_is_reported_once_with_the_block_the_rate_and_a_budget():
-    (warning,) = observe_for(5, stalled=0.97, block_bytes=600 * MIB)
-    assert all(words in warning for words in ("a block of 600 MiB", "300 MiB/s", "of 832M"))
-    (warning,) = observe_for(60, stalled=0.97, block_bytes=0)
-    assert "of 2496M" in warning  # enough for everything
-    assert not observe_for(60, stalled=0.6, block_bytes=600 * MIB)
-    assert not observe_for(60, stalled=0.97, block_bytes=600 * MIB, bytes_per_fault=2 * MIB)

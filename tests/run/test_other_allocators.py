@@ -29,7 +29,7 @@ def test_a_users_own_arrow_pool_is_respected_and_named():
     outcome = run_ebbtide(*program, budget="128M", env=env).succeeded()
     assert outcome.stdout == "mimalloc\n"
     (warning,) = warnings_in(outcome)
-    assert "Likely source: Arrow's own memory pool" in warning
+    assert "Arrow maps for itself. Unset ARROW_DEFAULT_MEMORY_POOL" in warning
 
 
 @pytest.mark.parametrize("allocator", ["jemalloc", "tcmalloc_minimal", "mimalloc"])
@@ -66,7 +66,7 @@ def test_polars_gets_one_warning_and_goes_on():
     outcome = run_ebbtide(CASES / "foreign_polars.py", env=WITHOUT_TRAPS).succeeded()
     assert outcome.stdout == "digest 794279e48840575a\n"
     (warning,) = warnings_in(outcome)
-    assert re.search(r"[\d,]+ MiB cannot be paged.*Likely source: polars", warning)
+    assert re.search(r"[\d,]+ MiB cannot be paged.*that polars maps for itself. Raise", warning)
     assert not outcome.stats["budget_held"]
     assert outcome.stats["peak_unpageable_bytes"] > 256 * MIB
 
@@ -74,7 +74,7 @@ def test_polars_gets_one_warning_and_goes_on():
 def test_a_kill_by_the_kernel_names_polars_and_breaks_the_budget():
     outcome = run_ebbtide(CASES / "foreign_polars.py", cap_mib=256, env=WITHOUT_TRAPS)
     assert outcome.status == outcome.stats["exit_status"] == 137
-    assert re.search("out of memory.*Likely source: polars", outcome.stderr)
+    assert re.search("out of memory.*that polars maps for itself", outcome.stderr)
     assert "NOT held" in outcome.stderr
     assert not outcome.stats["budget_held"]
 
@@ -88,20 +88,7 @@ def test_a_killed_worker_breaks_the_budget_though_its_parent_succeeds():
     """)
     outcome = run_ebbtide(*program, budget="128M", cap_mib=128, env=WITHOUT_TRAPS).succeeded()
     assert outcome.stdout == "9\n"
-    assert re.search("out of memory.*Likely source: Python objects", outcome.stderr)
-    assert not outcome.stats["budget_held"]
-
-
-def test_shared_memory_is_counted_and_named():
-    program = code("""
-        import mmap, time
-        import numpy as np
-        np.frombuffer(shared := mmap.mmap(-1, 160 << 20), np.uint8)[:] = 1
-        time.sleep(1)
-    """)
-    outcome = run_ebbtide(*program, budget="128M").succeeded()
-    (warning,) = warnings_in(outcome)
-    assert "Likely source: shared memory" in warning
+    assert re.search("out of memory.*cannot page Python's objects", outcome.stderr)
     assert not outcome.stats["budget_held"]
 
 

@@ -59,7 +59,7 @@ def check_stop(outcome: Outcome, cause: str) -> None:
     assert re.search(r"\d (bytes|[KMG]iB)", line)
     if "spill file" in line:
         assert outcome.stats["spill_dir"] in line
-        assert "--spill-dir" in line
+        assert "--spill-dir" in line or "ulimit -f" in line
     assert outcome.stats["exit_status"] == STOPPED
 
 
@@ -166,11 +166,14 @@ def limit_file_size() -> None:
 
 
 @pytest.mark.parametrize(
-    "limit",
-    [{"flags": ["--spill-limit", "32M"]}, {"preexec_fn": limit_file_size}],
+    ("limit", "remedy"),
+    [
+        ({"flags": ["--spill-limit", "32M"]}, "or --spill-limit."),
+        ({"preexec_fn": limit_file_size}, "Raise ulimit -f"),
+    ],
     ids=["option", "ulimit"],
 )
-def test_lazy_zeros_that_outgrow_the_disk_stop_the_job_past_a_closed_stderr(limit):
+def test_lazy_zeros_that_outgrow_the_disk_stop_the_job_past_a_closed_stderr(limit, remedy):
     job = code("""
         import ctypes, os
 
@@ -178,7 +181,9 @@ def test_lazy_zeros_that_outgrow_the_disk_stop_the_job_past_a_closed_stderr(limi
         zeros = bytes(256 << 20)
         ctypes.memset(zeros, 1, len(zeros))
     """)
-    check_stop(run_ebbtide(*job, budget="64M", **limit), "is full at its limit of 32")
+    outcome = run_ebbtide(*job, budget="64M", **limit)
+    check_stop(outcome, "is full at its limit of 32")
+    assert remedy in outcome.stderr
 
 
 def test_descriptors_replaced_unseen_stop_the_job_and_spare_the_file(tmp_path):

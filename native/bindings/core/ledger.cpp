@@ -48,6 +48,7 @@ void bind_settings(nb::module_& module) {
       .def_rw("compression", &JobSettings::compression)
       .def_rw("capabilities", &JobSettings::capabilities)
       .def_rw("direct_io_is_buffered", &JobSettings::direct_io_is_buffered)
+      .def_rw("file_size_limits_slots", &JobSettings::file_size_limits_slots)
       .def_rw("first_lock_file", &JobSettings::first_lock_file)
       .def_rw("max_unpinned_frames", &JobSettings::max_unpinned_frames)
       .def_rw("max_transfer_pin_bytes", &JobSettings::max_transfer_pin_bytes)
@@ -58,6 +59,25 @@ void bind_settings(nb::module_& module) {
   def_path<&JobSettings::spill_path>(settings, "spill_path");
   def_path<&JobSettings::spill_directory>(settings, "spill_directory");
   def_path<&JobSettings::lock_files_path>(settings, "lock_files_path");
+}
+
+nb::bytes bytes_of(const PythonLine& line) { return nb::bytes(line.data(), line.size()); }
+
+void bind_inquiry(nb::module_& module) {
+  nb::class_<Inquiry>(module, "Inquiry")
+      .def("begin",
+           [](Inquiry& self) {
+             self.touched_bytes = 0;
+             self.number = self.number % UINT8_MAX + 1;  // a page that was never counted has 0
+           })
+      .def("ask", [](Inquiry& self) { self.stage = Inquiry::Stage::kAsked; })
+      .def_prop_ro("touched_bytes", [](const Inquiry& self) { return self.touched_bytes.load(); })
+      .def_prop_ro("is_answered",
+                   [](const Inquiry& self) { return self.stage == Inquiry::Stage::kAnswered; })
+      .def_prop_ro("block_bytes", [](const Inquiry& self) { return self.block_bytes.load(); })
+      .def_prop_ro("allocating_line",
+                   [](const Inquiry& self) { return bytes_of(self.allocating_line); })
+      .def_prop_ro("waiting_line", [](const Inquiry& self) { return bytes_of(self.waiting_line); });
 }
 
 template <Tally JobTotals::* kField>
@@ -84,6 +104,7 @@ void bind_ledger(nb::module_& module) {
     return ledger.open(path.c_str(), inode).ok() ? ledger.budget() : 0;
   });
   bind_settings(module);
+  bind_inquiry(module);
   nb::class_<Ledger>(module, "Ledger")
       .def("__init__",
            [](Ledger* self, const JobSettings& settings) {
@@ -100,6 +121,9 @@ void bind_ledger(nb::module_& module) {
       .def("is_taken", [](Ledger& self,
                           RowIndex row) { return row < self.rows().size() && self.row(row).taken; })
       .def("monitor_thread", of_row<&Row::monitor_thread>)
+      .def("process_id", of_row<&Row::process_id>)
+      .def("frame_bytes", of_row<&Row::frame_bytes>)
+      .def("fixed_bytes", of_row<&Row::fixed_bytes>)
       .def("heartbeat", of_row<&Row::heartbeat>)
       .def("mappings", of_row<&Row::mappings>)
       .def("limit_mappings", [](Ledger& self, RowIndex row,
@@ -146,10 +170,12 @@ void bind_ledger(nb::module_& module) {
       .def_prop_ro("shared_memory_added", total<&JobTotals::shared_memory_added>)
       .def_prop_ro("spill_capacity", total<&JobTotals::spill_capacity>)
       .def_prop_ro("rows_ever", total<&JobTotals::rows_ever>)
-      .def_prop_ro("paging_block_bytes", total<&JobTotals::paging_block_bytes>)
+      .def_prop_ro("inquiry", [](const Ledger& self) -> Inquiry& { return self.totals().inquiry; })
       .def_prop_ro("processes", total<&JobTotals::processes>)
       .def_prop_ro("faults", total<&JobTotals::faults>)
       .def_prop_ro("stall_nanoseconds", total<&JobTotals::stall_nanoseconds>)
+      .def_prop_ro("waiting_nanoseconds", total<&JobTotals::waiting_nanoseconds>)
+      .def_prop_ro("engine_nanoseconds", total<&JobTotals::engine_nanoseconds>)
       .def_prop_ro("spill_read_bytes", total<&JobTotals::spill_read_bytes>)
       .def_prop_ro("spill_written_bytes", total<&JobTotals::spill_written_bytes>)
       .def_prop_ro("compression_saved_bytes", total<&JobTotals::compression_saved_bytes>)

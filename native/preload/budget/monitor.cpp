@@ -128,8 +128,8 @@ void BudgetMonitor::run() {
     if (now - reaped_at > 250 * sys::kMillisecond) {
       reaped_at = now;
       residency_.reap();
-      publish_paging_block();
     }
+    heap_.answer_inquiry_if_due();
     if (residency_.needs_io_threads()) {
       start_io_threads();
       start_loading_codecs();  // after them, since no thread can start during a load
@@ -152,13 +152,6 @@ void BudgetMonitor::exit_if_program_has_ended() const {
   if (!sys::main_thread_has_ended() || sys::thread_count() != kMainAndMonitor + io_threads_) return;
   sys::set_signal_mask(kAllButFaults);  // the exit handlers may touch paged memory
   std::exit(0);
-}
-
-// Tells the launcher the size of a block that was lately read from the disk.
-void BudgetMonitor::publish_paging_block() {
-  const Address address = residency_.take_last_read();
-  const std::size_t size = address != 0 ? heap_.size_of_large_block_at(address) : 0;
-  if (size != 0) ledger_.totals().paging_block_bytes = static_cast<std::int64_t>(size);
 }
 
 // The launcher counts the process's mappings, and tells the engine how many it may have.

@@ -2,7 +2,7 @@
 // paged, gives up frames when that grows or another process needs them, and returns frames that
 // have long been idle. It does so on a thread of its own, and on the threads that cause growth.
 //
-// It takes the residency lock, and tries the pool lock without waiting for it.
+// It takes the residency lock, and no other.
 #pragma once
 
 #include "ledger/protocol.hpp"
@@ -16,7 +16,7 @@ namespace ebbtide::preload {
 // What the monitor's thread asks of the heap, which lies in a higher layer.
 struct HeapQueries {
   std::uint64_t (*allocations)();
-  std::size_t (*size_of_large_block_at)(Address address);
+  void (*answer_inquiry_if_due)();
 };
 
 class BudgetMonitor {
@@ -53,7 +53,6 @@ class BudgetMonitor {
   void start_thread_once();
   [[noreturn]] void run();
   void exit_if_program_has_ended() const;
-  void publish_paging_block();
   void exchange_mapping_counts();
   void start_io_threads();
   void start_prediction_if_due();

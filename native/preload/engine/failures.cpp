@@ -11,8 +11,11 @@
 namespace ebbtide::preload {
 namespace {
 
-constexpr std::string_view kDiskRemedy =
-    "Free some space, choose another --spill-dir, or raise --budget or --spill-limit.";
+std::string_view disk_remedy() {
+  return engine().settings().file_size_limits_slots
+             ? "Raise ulimit -f, which limits the spill file, or --budget."
+             : "Free some space, choose another --spill-dir, or raise --budget or --spill-limit.";
+}
 
 Bytes bytes(std::int64_t count) { return {static_cast<std::uint64_t>(count < 0 ? 0 : count)}; }
 
@@ -23,11 +26,11 @@ void explain(Text& line, Status status) {
   switch (status.failure) {
     case Failure::kSpillLimit:
       line << "the spill file in " << directory << " is full at its limit of "
-           << bytes(settings.slots * settings.page_size) << ". " << kDiskRemedy;
+           << bytes(settings.slots * settings.page_size) << ". " << disk_remedy();
       break;
     case Failure::kSpillWrite:
       line << "cannot write to the spill file in " << directory << ", which holds " << spilled
-           << ": " << Errno{status.error} << ". " << kDiskRemedy;
+           << ": " << Errno{status.error} << ". " << disk_remedy();
       break;
     case Failure::kSpillRead:
       line << "cannot read the spill file in " << directory << ", which holds " << spilled << ": "
@@ -88,7 +91,7 @@ void report_refused_allocation(std::size_t size, std::int64_t promised, std::int
   line << kMessagePrefix << "refused to allocate " << Bytes{size} << ": the job holds "
        << bytes(promised) << ", and has room for " << bytes(in_memory) << " in memory and "
        << bytes(engine().ledger.totals().spill_capacity) << " in the spill directory "
-       << engine().settings().spill_directory.data() << ". " << kDiskRemedy;
+       << engine().settings().spill_directory.data() << ". " << disk_remedy();
   line.print_line();
 }
 

@@ -44,11 +44,6 @@ bool try_to_lock_regions() {
 
 }  // namespace
 
-std::size_t live_bytes_around(Address address) {
-  // The budget monitor calls this, and must not wait for a change that a paused thread has begun.
-  return live_bytes_in(table().at(address).range.overlap(zone()));
-}
-
 Fault examine_fault(Address address, std::optional<Access> access) {
   const auto [seen, is_touched] = table().read(
       [&] { return std::pair(classify(address, access), table().is_touched(address)); });

@@ -15,9 +15,6 @@ inline bool is_in_zone(const volatile void* pointer) {
          engine().masked_backend.table().zone().contains(address_of(pointer));
 }
 
-// The live part of the run of mappings at this address, which is the nearest thing to a block.
-std::size_t live_bytes_around(Address address);
-
 enum class Fault : std::uint8_t {
   kPaged,  // the engine is to serve it
   kUnmapped,

@@ -8,11 +8,14 @@
 #include "preload/budget/monitor.hpp"
 #include "preload/engine/arena.hpp"
 #include "preload/engine/failures.hpp"
+#include "preload/memory/block_lines.hpp"
 #include "preload/python/lines.hpp"
 #include "preload/support/messages.hpp"
 
 namespace ebbtide::preload {
 namespace {
+
+constinit BlockLines block_lines;
 
 // A page at each end stays empty, for code that reads past the end of a block.
 PoolConfig config_for(Address low, Address high, std::size_t page) {
@@ -74,6 +77,11 @@ void* Heap::place(Pool& pool, Request request, std::size_t size, Kind kind) {
   std::optional<Block> block;
   Prediction& prediction = residency_.prediction();
   const std::uint32_t site = prediction.is_tracing() ? prepare_to_trace() : 0;
+  // Only blocks that are large for the budget can make a job thrash by themselves.
+  constexpr std::int64_t kNamedBlocksPerBudget = 64;
+  const Address thread = note_python_thread();
+  std::optional<PythonLine> line;
+  if (signed_size(size) >= ledger_.budget() / kNamedBlocksPerBudget) line = users_line(thread);
   {
     const Locked locked(lock_);
     if (kind == Kind::kPromised && !admit(size)) return nullptr;
@@ -85,6 +93,7 @@ void* Heap::place(Pool& pool, Request request, std::size_t size, Kind kind) {
       return nullptr;
     }
     add(block->range, request.tag);
+    if (line) block_lines.add(block->range, *line);
     prediction.allocated(block->range, site);
   }
   if (needs_monitor()) budget_monitor().start();
@@ -120,6 +129,7 @@ void Heap::free(void* block) {
     if (const std::optional<Block> freed = pool_at(start).free(start)) {
       residency_.prediction().freed(freed->range);
       remove(freed->range, freed->tag);
+      block_lines.remove(start);
       unwire(freed->range);
       return;
     }
@@ -163,17 +173,17 @@ bool Heap::resize_in_place(void* block, std::size_t size) {
   return true;
 }
 
-std::size_t Heap::size_of_large_block_at(Address address) {
+Heap::Origin Heap::origin_of(Address address) {
   constexpr std::size_t kMaxBlocks = 100'000;  // the search holds up every allocation
-  // The budget monitor calls this. It must not wait for a thread that is paused, or that is waiting
-  // for the monitor.
-  const std::unique_lock locked(lock_, std::try_to_lock);
-  std::size_t size = 0;
-  if (!locked || large_.stats().live_blocks > kMaxBlocks) return size;
+  const Locked locked(lock_);
+  Origin origin{};
+  if (large_.stats().live_blocks > kMaxBlocks) return origin;
   large_.for_each_block([&](const Block& block) {
-    if (block.range.contains(address)) size = block.range.size;
+    if (block.range.contains(address)) {
+      origin = {block.range.size, block_lines.find(block.range.start)};
+    }
   });
-  return size;
+  return origin;
 }
 
 std::optional<Range> Heap::reserve(std::size_t size) {

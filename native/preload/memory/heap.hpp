@@ -23,6 +23,11 @@ class Heap {
   // A block's tag: its kind in the lowest bit, and above that how many forks came before it.
   using Tag = std::uint32_t;
 
+  struct Origin {
+    std::size_t size;
+    PythonLine line;
+  };
+
   explicit Heap(Engine& engine);
 
   // Null if the block cannot be had.
@@ -35,8 +40,8 @@ class Heap {
   void free(void* block);
   std::size_t size_of(void* block);
   [[nodiscard]] bool resize_in_place(void* block, std::size_t size);
-  // 0 if there is no such block, or if the pool lock is taken. Linear in the number of blocks.
-  std::size_t size_of_large_block_at(Address address);
+  // Of the large block that holds the address, if one does. Linear in the number of blocks.
+  Origin origin_of(Address address);
 
   // These are for Regions. A reservation is whole pages, of which only the mapped parts are live.
   std::optional<Range> reserve(std::size_t size);

@@ -7,6 +7,7 @@
 #include "preload/engine/engine.hpp"
 #include "preload/engine/failures.hpp"
 #include "preload/memory/anonymous_access.hpp"
+#include "preload/memory/inquiry.hpp"
 #include "preload/signals/actions.hpp"
 #include "preload/signals/frames.hpp"
 #include "preload/support/dispatch.hpp"
@@ -16,15 +17,24 @@ namespace ebbtide::preload {
 namespace {
 
 thread_local constinit FaultingThread faulting_thread{};
+thread_local constinit std::uint32_t faults_of_thread = 0;
 
 // The hardware has failed, or a mapped file has shrunk or cannot be read.
 bool is_programs_bus_error(const siginfo_t& info) {
   return info.si_code != BUS_ADRERR || engine().residency.shows_file(address_of(info.si_addr));
 }
 
+// Reading a thread's clock takes a system call, so only some faults are timed.
 bool serve_page(Address address, std::optional<Access> access) {
+  constexpr std::uint32_t kOneIn = 7;
+  JobTotals& totals = engine().ledger.totals();
+  const bool is_timed = ++faults_of_thread % kOneIn == 0;
+  const sys::Nanoseconds began = is_timed ? sys::thread_time() : 0;
+  const std::int64_t read_before = totals.spill_read_bytes;
   bool served = false;
   require(engine().residency.fault(address, access, faulting_thread, served));
+  if (is_timed) totals.engine_nanoseconds += kOneIn * (sys::thread_time() - began);
+  if (served && totals.spill_read_bytes != read_before) note_wait(address);
   return served;
 }
 

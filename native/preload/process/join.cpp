@@ -3,8 +3,8 @@
 #include "preload/budget/growth_timer.hpp"
 #include "preload/budget/monitor.hpp"
 #include "preload/engine/engine.hpp"
-#include "preload/memory/anonymous_access.hpp"
 #include "preload/memory/heap.hpp"
+#include "preload/memory/inquiry.hpp"
 #include "preload/memory/regions.hpp"
 #include "preload/process/fallback.hpp"
 #include "preload/support/job.hpp"
@@ -17,11 +17,7 @@ constinit Mutex lock;
 
 constexpr HeapQueries kHeapQueries{
     .allocations = [] { return heap().allocations(); },
-    .size_of_large_block_at =
-        [](Address at) {
-          return anonymous::is_in_zone(bytes_at(at)) ? anonymous::live_bytes_around(at)
-                                                     : heap().size_of_large_block_at(at);
-        },
+    .answer_inquiry_if_due = answer_inquiry_if_due,
 };
 
 Status open_parts() {

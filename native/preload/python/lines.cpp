@@ -5,8 +5,10 @@
 #include <charconv>
 #include <functional>
 #include <new>
+#include <utility>
 
 #include "platform/memory.hpp"
+#include "platform/process.hpp"
 #include "platform/sync.hpp"
 #include "preload/python/stack.hpp"
 
@@ -20,17 +22,18 @@ class SiteText {
  public:
   void add_frame(const PythonFrame& frame) {
     if (length_ != 0) put('\n');
-    add_name(frame.file(), kFileBytes);
+    add_file(frame.file());
     put('\t');
     length_ = std::to_chars(&bytes_[length_], bytes_.end(), frame.line()).ptr - bytes_.data();
     put('\t');
     add_name(frame.function(), kFunctionBytes);
   }
-  void add_file(const PythonFrame& frame) { add_name(frame.file(), kFileBytes); }
+  void add_file(const PythonString& file) { add_name(file, kFileBytes); }
   std::string_view view() const { return {bytes_.data(), length_}; }
 
  private:
-  static constexpr std::size_t kFileBytes = 400, kFunctionBytes = 96, kOtherBytes = 16;
+  static constexpr std::size_t kFileBytes = PythonString::kMaxLength, kFunctionBytes = 96,
+                               kOtherBytes = 16;
 
   static char32_t storable(char32_t letter) {
     const bool is_surrogate = letter >= 0xD800 && letter < 0xE000;
@@ -40,7 +43,7 @@ class SiteText {
     return 1 + (letter >= 0x80) + (letter >= 0x800) + (letter >= 0x10000);
   }
 
-  void add_name(PythonString name, std::size_t room) {
+  void add_name(const PythonString& name, std::size_t room) {
     std::size_t first = name.length;
     for (; first > 0 && utf8_size(storable(name[first - 1])) <= room; --first) {
       room -= utf8_size(storable(name[first - 1]));
@@ -70,10 +73,10 @@ bool is_library_file(std::string_view file) {
 bool is_library(const PythonFrame& frame) {
   const PythonString file = frame.file();
   if (file.width == 1) {
-    return is_library_file({reinterpret_cast<const char*>(bytes_at(file.data)), file.length});
+    return is_library_file({reinterpret_cast<const char*>(file.bytes.data()), file.length});
   }
   SiteText text;
-  text.add_file(frame);
+  text.add_file(file);
   return is_library_file(text.view());
 }
 
@@ -122,21 +125,51 @@ class Sites {
 
 constinit Sites sites;
 
-}  // namespace
+thread_local constinit Address own_python_thread = 0;
+std::atomic<Address> main_python_thread{0};
 
-std::uint32_t current_site(DefineSite define) {
-  const std::optional<PythonFrame> innermost = PythonFrame::innermost();
-  if (!innermost) return 0;
+SiteText site_of(const PythonFrame& innermost) {
   SiteText text;
-  if (is_library(*innermost)) {
-    if (const std::optional<PythonFrame> users = users_frame_above(*innermost)) {
+  if (is_library(innermost)) {
+    if (const std::optional<PythonFrame> users = users_frame_above(innermost)) {
       text.add_frame(*users);
     }
   }
-  text.add_frame(*innermost);
-  return sites.number_of(text.view(), define);
+  text.add_frame(innermost);
+  return text;
 }
 
-void forget_sites() { sites.reset(); }
+}  // namespace
+
+std::uint32_t current_site(DefineSite define) {
+  const std::optional<PythonFrame> innermost = PythonFrame::innermost(python_thread());
+  return innermost ? sites.number_of(site_of(*innermost).view(), define) : 0;
+}
+
+Address note_python_thread() {
+  const Address thread = python_thread();
+  if (std::exchange(own_python_thread, thread) != thread && sys::thread_id() == sys::process_id()) {
+    main_python_thread = thread;
+  }
+  return thread;
+}
+
+Address noted_python_thread() {
+  return own_python_thread != 0 ? own_python_thread : main_python_thread.load();
+}
+
+PythonLine users_line(Address thread) {
+  PythonLine line{};
+  if (const std::optional<PythonFrame> innermost = PythonFrame::innermost(thread)) {
+    const SiteText site = site_of(*innermost);
+    site.view().substr(0, site.view().find('\n')).copy(line.data(), line.size() - 1);
+  }
+  return line;
+}
+
+void forget_sites() {
+  sites.reset();
+  main_python_thread = own_python_thread;
+}
 
 }  // namespace ebbtide::preload

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <span>
 
-#include "platform/process.hpp"
 #include "preload/python/layouts.hpp"
 #include "preload/support/guarded_copy.hpp"
 
@@ -29,11 +27,18 @@ constexpr int kFirstShimOwner = 3;  // from here up, a frame only marks a call f
 constexpr int kMaxShimsInARow = 64;
 constexpr Address kReferenceTags = 3;
 constexpr std::size_t kInstructionBytes = 2;
+constexpr std::size_t kMaxLineTableBytes = 16 * kMiB;
 
+// Zero if it cannot be read.
 template <class T>
 T read(Address address) {
+  return guarded_load<T>(address).value_or(0);
+}
+
+template <class T>
+T read_copy(const std::byte* copy, std::size_t offset) {
   T value;
-  std::memcpy(&value, bytes_at(address), sizeof value);
+  std::memcpy(&value, copy + offset, sizeof value);
   return value;
 }
 
@@ -41,36 +46,14 @@ bool has_type(Address object, std::size_t object_head, const std::byte* type) {
   return read<Address>(object + object_head - sizeof(Address)) == address_of(type);
 }
 
-// In a forked child the answer may be a stale false, which only makes copies slower.
-bool is_main_thread() {
-  thread_local std::optional<bool> known;
-  if (!known) known = sys::thread_id() == sys::process_id();
-  return *known;
-}
-
-// The main thread unmaps the others' frames at exit while they still run, so those ask the kernel
-// for the copy. Python stops counting as initialized before it does so.
-bool copy_thread_state(Address from, void* to, std::size_t size) {
-  if (is_main_thread()) {
-    std::memcpy(to, bytes_at(from), size);
-    return true;
-  }
-  // The kernel also refuses memory that is paged out, which only a touch brings back.
-  const bool is_copied = sys::try_copy(to, from, size) ||
-                         (Py_IsInitialized() != 0 && guarded_copy(to, bytes_at(from), size));
-  return is_copied && Py_IsInitialized() != 0;
-}
-
 Address follow(Address object, std::size_t field) {
-  Address target = 0;
-  return object != 0 && copy_thread_state(object + field, &target, sizeof target) ? target : 0;
+  return object != 0 ? read<Address>(object + field) : 0;
 }
 
-// `frame` is the address of a copy of the frame's head.
-Address instruction_in_original(const PythonLayout& layout, Address code, Address frame) {
-  const auto instruction = read<Address>(frame + kFrameInstruction);
+Address instruction_in_original(const PythonLayout& layout, Address code, const std::byte* head) {
+  const auto instruction = read_copy<Address>(head, kFrameInstruction);
   if (layout.object_head != 32 || layout.minor_version < 14) return instruction;
-  const auto index = read<std::uint32_t>(frame + kFrameCopyIndex);
+  const auto index = read_copy<std::uint32_t>(head, kFrameCopyIndex);
   if (index == 0) return instruction;
   const Address original = code + layout.object_head + layout.code_bytecode;
   // Another thread may replace the list. A stale one gives at worst another line of this function.
@@ -81,15 +64,15 @@ Address instruction_in_original(const PythonLayout& layout, Address code, Addres
 // co_linetable, as CPython's InternalDocs/code_objects.md sets it out.
 class LineTable {
  public:
-  explicit LineTable(std::span<const std::uint8_t> bytes) : rest_(bytes) {}
+  explicit LineTable(Range bytes) : unread_(bytes) {}
 
   std::int64_t lines_before(std::size_t instruction) {
     std::int64_t lines = 0;
-    for (std::size_t covered = 0; covered <= instruction && !rest_.empty();) {
+    for (std::size_t covered = 0; covered <= instruction && has_more();) {
       const unsigned first = take();
       covered += (first & 7) + 1;
       lines += line_change(first >> 3 & 15);
-      while (!rest_.empty() && (rest_.front() & kStartsEntry) == 0) take();
+      while (has_more() && (chunk_[next_] & kStartsEntry) == 0) take();
     }
     return lines;
   }
@@ -102,7 +85,7 @@ class LineTable {
     if (form >= kSameLine && form < kNoColumns) return form - kSameLine;
     if (form != kNoColumns && form != kLong) return 0;
     std::int64_t value = 0;
-    for (int shift = 0; shift < 36 && !rest_.empty(); shift += 6) {
+    for (int shift = 0; shift < 36 && has_more(); shift += 6) {
       const unsigned chunk = take();
       value |= std::int64_t{chunk % kContinues} << shift;
       if ((chunk & kContinues) == 0) break;
@@ -110,13 +93,20 @@ class LineTable {
     return value % 2 == 0 ? value / 2 : -(value / 2);
   }
 
-  unsigned take() {
-    const unsigned byte = rest_.front();
-    rest_ = rest_.subspan(1);
-    return byte;
+  bool has_more() {
+    if (next_ != end_) return true;
+    next_ = 0;
+    end_ = std::min(unread_.size, chunk_.size());
+    if (!guarded_copy(chunk_.data(), bytes_at(unread_.start), end_)) end_ = 0;
+    unread_ = {unread_.start + end_, unread_.size - end_};
+    return end_ != 0;
   }
+  unsigned take() { return chunk_[next_++]; }
 
-  std::span<const std::uint8_t> rest_;
+  Range unread_;
+  std::array<std::uint8_t, 256> chunk_{};
+  std::size_t next_ = 0;
+  std::size_t end_ = 0;
 };
 
 }  // namespace
@@ -129,33 +119,40 @@ const PythonLayout* running_layout() {
   const bool is_final_release = (Py_Version >> 4 & 0xF) == 0xF;
   for (const PythonLayout& layout : kPythonLayouts) {
     if (is_final_release && Py_Version >> 16 == (0x300 | layout.minor_version) &&
-        has_type(address_of(PyType_Type), layout.object_head, PyType_Type)) {
+        read_copy<Address>(PyType_Type, layout.object_head - sizeof(Address)) ==
+            address_of(PyType_Type)) {
       return &layout;
     }
   }
   return nullptr;
 }
 
-char32_t PythonString::operator[](std::size_t index) const {
-  if (width == 1) return read<std::uint8_t>(data + index);
-  return width == 2 ? read<char16_t>(data + 2 * index) : read<char32_t>(data + 4 * index);
+Address python_thread() {
+  if (running_layout() == nullptr || Py_IsInitialized() == 0) return 0;
+  return address_of(PyGILState_GetThisThreadState());
 }
 
-std::optional<PythonFrame> PythonFrame::innermost() {
+char32_t PythonString::operator[](std::size_t index) const {
+  if (width == 1) return read_copy<std::uint8_t>(bytes.data(), index);
+  return width == 2 ? read_copy<char16_t>(bytes.data(), 2 * index)
+                    : read_copy<char32_t>(bytes.data(), 4 * index);
+}
+
+std::optional<PythonFrame> PythonFrame::innermost(Address thread) {
   const PythonLayout* layout = running_layout();
   if (layout == nullptr || Py_IsInitialized() == 0) return std::nullopt;
-  const Address frame = follow(address_of(PyGILState_GetThisThreadState()), layout->thread_frame);
+  const Address frame = follow(thread, layout->thread_frame);
   return first_from(*layout, layout->in_cframe ? follow(frame, *layout->in_cframe) : frame);
 }
 
 std::optional<PythonFrame> PythonFrame::first_from(const PythonLayout& layout, Address frame) {
   std::array<std::byte, kFrameHeadBytes> copy{};
-  const Address head = address_of(copy.data());
+  const std::byte* head = copy.data();
   for (int skipped = 0; skipped < kMaxShimsInARow && frame != 0; ++skipped) {
-    if (!copy_thread_state(frame, copy.data(), copy.size())) break;
-    frame = read<Address>(head + layout.frame_previous);
-    const Address code = read<Address>(head + layout.frame_code) & ~kReferenceTags;
-    if (read<std::uint8_t>(head + layout.frame_owner) >= kFirstShimOwner || code == 0 ||
+    if (!guarded_copy(copy.data(), bytes_at(frame), copy.size())) break;
+    frame = read_copy<Address>(head, layout.frame_previous);
+    const Address code = read_copy<Address>(head, layout.frame_code) & ~kReferenceTags;
+    if (read_copy<std::uint8_t>(head, layout.frame_owner) >= kFirstShimOwner || code == 0 ||
         !has_type(code, layout.object_head, PyCode_Type)) {
       continue;
     }
@@ -175,8 +172,7 @@ std::uint32_t PythonFrame::line() const {
   const Range bytecode{body + layout_->code_bytecode, read<std::size_t>(body) * kInstructionBytes};
   if (!bytecode.contains(instruction_)) return first_line;  // the frame has not begun
   const Address table = read<Address>(body + kCodeLineTable) + layout_->object_head;
-  LineTable lines({reinterpret_cast<const std::uint8_t*>(bytes_at(table + kBytesData)),
-                   read<std::size_t>(table)});
+  LineTable lines({table + kBytesData, std::min(read<std::size_t>(table), kMaxLineTableBytes)});
   return first_line + lines.lines_before((instruction_ - bytecode.start) / kInstructionBytes);
 }
 
@@ -185,9 +181,18 @@ PythonString PythonFrame::string_at(Address field) const {
   const unsigned state = read<std::uint32_t>(body + kStringState) >> layout_->kind_shift;
   const bool is_compact = (state & 8) != 0;
   const bool is_ascii = (state & 16) != 0;
-  if (!is_compact) return {};  // an instance of a subclass of str
-  return {body + (is_ascii ? layout_->ascii_data : layout_->compact_data), read<std::size_t>(body),
-          state & 7};
+  PythonString text;  // NOLINT(cppcoreguidelines-pro-type-member-init): `length` covers the bytes
+  text.width = state & 7;
+  // An instance of a subclass of str is not compact.
+  if (!is_compact || !std::has_single_bit(text.width)) return text;
+  const auto length = read<std::size_t>(body);
+  const std::size_t kept = std::min(length, PythonString::kMaxLength);
+  const Address data = body + (is_ascii ? layout_->ascii_data : layout_->compact_data);
+  if (guarded_copy(text.bytes.data(), bytes_at(data + (length - kept) * text.width),
+                   kept * text.width)) {
+    text.length = kept;
+  }
+  return text;
 }
 
 }  // namespace ebbtide::preload

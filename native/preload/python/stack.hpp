@@ -1,9 +1,12 @@
-// Reads the calling thread's Python frames straight from the interpreter's memory.
+// Reads a thread's Python frames straight from the interpreter's memory. This needs no GIL, takes
+// no lock and allocates nothing. Faults must not be blocked.
 //
 // A thread that is inside malloc cannot change its own frames, and they keep their code objects
-// alive. So this needs no GIL, takes no lock and allocates nothing.
+// alive. Another thread's can change or be unmapped at any time. So every read is guarded and
+// bounded, and gives at worst a wrong line.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -16,9 +19,15 @@ struct PythonLayout;
 // Null unless the program is a known version of CPython.
 const PythonLayout* running_layout();
 
-// A str object's code points, each `width` bytes wide.
+// The calling thread's PyThreadState. It is 0 outside CPython, in an unknown version of it, or on a
+// thread that runs no Python.
+Address python_thread();
+
+// A copy of a str object's last code points, each `width` bytes wide.
 struct PythonString {
-  Address data = 0;
+  static constexpr std::size_t kMaxLength = 400;
+
+  std::array<std::byte, kMaxLength * sizeof(char32_t)> bytes;
   std::size_t length = 0;
   std::size_t width = 1;
 
@@ -27,8 +36,7 @@ struct PythonString {
 
 class PythonFrame {
  public:
-  // None outside CPython, in an unknown version of it, or on a thread that runs no Python.
-  static std::optional<PythonFrame> innermost();
+  static std::optional<PythonFrame> innermost(Address thread);
   std::optional<PythonFrame> caller() const { return first_from(*layout_, previous_); }
 
   PythonString file() const;

@@ -8,6 +8,7 @@ from ebbtide._base.sizes import GIB, MIB, format_size
 from ebbtide._doctor.finding import Finding
 from ebbtide._system.disk_speed import DiskSpeed, measure_disk
 from ebbtide._system.spill_dir import is_remote, mount_of
+from ebbtide._system.ulimits import blame_limit
 
 _SLOW_BYTES_PER_SECOND = 200 * MIB
 _LOW_FREE_BYTES = GIB
@@ -43,7 +44,8 @@ def check_speed(directory: Path) -> Finding:
         return judge_speed(measure_disk(directory))
     except OSError as error:
         detail = f"cannot write a page to {directory}: {error.strerror}"
-        return Finding.error("spill speed", detail, "point --spill-dir at another disk")
+        remedy = blame_limit(error.errno) or "point --spill-dir at another disk"
+        return Finding.error("spill speed", detail, remedy)
 
 
 def judge_speed(speed: DiskSpeed) -> Finding:

@@ -12,6 +12,7 @@ from ebbtide._base.sizes import MIB, format_size
 from ebbtide._doctor import test_job
 from ebbtide._doctor.finding import Finding
 from ebbtide._system.capabilities import has_process_counters
+from ebbtide._system.ulimits import blame_limit
 
 _BUDGET = 96 * MIB
 _BUDGET_IN_SANDBOX = 144 * MIB  # after a fork, gVisor copies 2 MiB around each write
@@ -32,7 +33,8 @@ def check_round_trip(spill_dir: Path, numa_node: int | None) -> Finding:
         return Finding.error(_TOPIC, detail, "point --spill-dir at a local SSD")
     except OSError as error:
         detail = f"cannot work in {spill_dir}: {error.strerror}"
-        return Finding.error(_TOPIC, detail, "point --spill-dir at another disk")
+        remedy = blame_limit(error.errno) or "point --spill-dir at another disk"
+        return Finding.error(_TOPIC, detail, remedy)
 
     held = format_size(test_job.BLOCKS * test_job.BLOCK_BYTES)
     if job.returncode != 0:

@@ -34,6 +34,7 @@ from ebbtide._launcher.status_line import StatusLine
 from ebbtide._launcher.supervisor import supervise
 from ebbtide._system.limits import CgroupLimit, MemoryLimits, detect_limits
 from ebbtide._system.nesting import enclosing_budget
+from ebbtide._system.ulimits import blame_limit
 from ebbtide._tracing.events import microseconds_now
 from ebbtide._tracing.trace_file import TraceWriter
 
@@ -141,6 +142,8 @@ def _open_job(settings: Settings, cgroup: CgroupLimit | None) -> Job:
             cgroup=cgroup,
         )
     except OSError as error:
+        if limit := blame_limit(error.errno):
+            raise UsageError(f"cannot set up the job: {limit}") from None
         raise UsageError(
             f"cannot set up spilling in {settings.spill_dir}: {error.strerror or error}; "
             "choose another directory with --spill-dir"
@@ -170,7 +173,7 @@ def _open_trace(
 
 def _report_unstartable(name: str, error: OSError, console: Console) -> int:
     if not isinstance(error, FileNotFoundError):
-        console.error(f"{name}: {error.strerror}")
+        console.error(f"{name}: {blame_limit(error.errno) or error.strerror}")
         return EXIT_NOT_EXECUTABLE
     reason = error.strerror if "/" in name else "command not found"
     remedy = "; to run a Python script, leave out the --" if name.endswith(".py") else ""

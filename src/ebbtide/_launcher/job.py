@@ -9,16 +9,19 @@ from typing import Self
 from ebbtide import _core
 from ebbtide._base.procfs import PROC
 from ebbtide._base.sizes import KIB
+from ebbtide._launcher.breakdown import BreakdownTaker
 from ebbtide._launcher.budget import max_budget_for
 from ebbtide._launcher.lock_files import LockFiles
 from ebbtide._launcher.mapping_census import MappingCensus
 from ebbtide._launcher.meter import JobMeter
 from ebbtide._launcher.paused import PausedProcesses
+from ebbtide._launcher.slowdown import Reading
 from ebbtide._system import geometry
 from ebbtide._system.capabilities import best_subpage_method, has_byte_locks, probe_capabilities
 from ebbtide._system.limits import CgroupLimit
 from ebbtide._system.linux import create_memory_file
 from ebbtide._system.spill_file import buffers_direct_io, create_spill_file
+from ebbtide._system.ulimits import largest_file
 from ebbtide._tracing.events import microseconds_now
 
 _TORTURE_PAGE_SIZE = max(16 * KIB, os.sysconf("SC_PAGE_SIZE"))
@@ -93,6 +96,10 @@ class Job:
         settings.best_subpage_method = best_subpage_method()
         settings.capabilities = probe_capabilities()
         settings.direct_io_is_buffered = buffers_direct_io(spill_dir)
+        largest = largest_file()
+        settings.file_size_limits_slots = (
+            largest is not None and self._slots == largest // self.page_size
+        )
         settings.journals_path = os.fsencode(self.journals_path)
         settings.spill_path = os.fsencode(_path_for_children(self._spill.fileno()))
         settings.spill_directory = os.fsencode(spill_dir)
@@ -109,6 +116,7 @@ class Job:
         )
         self.environment = {_core.JOB_VARIABLE: os.fsdecode(reference)}
         self._meter = JobMeter(self._ledger, budget, self._headroom, cgroup)
+        self.breakdowns = BreakdownTaker(self._ledger, self._meter)
         self._census = MappingCensus(self._ledger)
         self._paused = PausedProcesses(self._ledger)
         self._disk_checked = -_DISK_CHECK_SECONDS
@@ -156,8 +164,18 @@ class Job:
         return self._ledger.rows_ever
 
     @property
-    def paging_block_bytes(self) -> int:
-        return self._ledger.paging_block_bytes
+    def inquiry(self) -> _core.Inquiry:
+        return self._ledger.inquiry
+
+    def read_times(self, seconds: float) -> Reading:
+        ledger = self._ledger
+        return Reading(
+            seconds=seconds,
+            stall_seconds=ledger.stall_nanoseconds / 1e9,
+            waiting_seconds=ledger.waiting_nanoseconds / 1e9,
+            working_seconds=self._meter.tree.processor_seconds - ledger.engine_nanoseconds / 1e9,
+            moved_bytes=ledger.spill_read_bytes + ledger.spill_written_bytes,
+        )
 
     @property
     def spill_capacity(self) -> int:

@@ -37,6 +37,8 @@ class JobMeter:
         self.job_bytes = self.peak_job_bytes = self.own_bytes
         self.unpageable_bytes = self.peak_unpageable_bytes = self.own_bytes
         self._latest_unpageable = self.own_bytes
+        self.shared_bytes = 0  # the program's own, mapped or not
+        self.outside_bytes = 0  # what the cgroup holds beyond the job, and at the budget's expense
 
     def set_budget(self, budget: int, headroom: int, cgroup: CgroupLimit | None) -> None:
         if (cgroup and cgroup.directory) != (self._cgroup and self._cgroup.directory):
@@ -75,9 +77,10 @@ class JobMeter:
             # some. It can still show growth.
             self._unseen_in_tree = max(self._unseen_in_tree, unseen)
         if self.cgroup_suffices:
-            self.read_cgroup()
-        else:
-            self._publish(max(self._unseen_in_tree, self._unseen_in_cgroup()))
+            ledger.begin_survey()
+        in_cgroup = self._unseen_in_cgroup()
+        self.outside_bytes = 0 if self._cgroup is None else max(in_cgroup - self._unseen_in_tree, 0)
+        self._publish(in_cgroup if self.cgroup_suffices else max(self._unseen_in_tree, in_cgroup))
 
     def _tree_bytes(self) -> int:
         reported, is_filling = self._ledger.shared_memory_added, self._ledger.has_claims
@@ -86,7 +89,8 @@ class JobMeter:
         self._shared.update(reported, metered, is_filling=is_filling)
         memory = self.tree.measure()
         self._kernel_bytes = memory.kernel
-        return memory.anonymous + max(memory.shared, self._shared.bytes + subpages) + memory.kernel
+        self.shared_bytes = max(memory.shared - subpages, self._shared.bytes)
+        return memory.anonymous + self.shared_bytes + subpages + memory.kernel
 
     def _metered_shared_bytes(self) -> int:
         if self._cgroup is not None:

@@ -1,6 +1,7 @@
 """Tells the user how the job is doing: warnings while it runs, and a summary at its end."""
 
 import dataclasses
+import os
 import signal
 import time
 from collections.abc import Callable, Mapping
@@ -8,9 +9,10 @@ from pathlib import Path
 
 from ebbtide._base.console import Console
 from ebbtide._base.sizes import format_size
+from ebbtide._launcher.causes import explain
 from ebbtide._launcher.job import Job, JobStats
+from ebbtide._launcher.slowdown import LossMeter
 from ebbtide._launcher.thrashing import ThrashDetector
-from ebbtide._launcher.unpageable_sources import UnpageableSources
 from ebbtide._system.limits import CgroupLimit, find_own_group
 
 _OOM_CHECK_SECONDS = 0.5
@@ -41,8 +43,9 @@ class Monitor:
         self._started = self._oom_checked = time.monotonic()
         self._earlier_oom_kills = self._count_oom_kills()
         self._stats = job.stats()
-        self._sources = UnpageableSources(job.pids, environment, self._stats.budget_bytes)
-        self._thrashing = ThrashDetector()
+        self._environment = environment
+        self._losses = LossMeter(len(os.sched_getaffinity(0)))
+        self._thrashing = ThrashDetector(job.inquiry)
         self._exit_status: int | None = None
         self._warned_of_room = self._warned_of_preload = self._reported_oom = False
         self._warned_of_pause = False
@@ -55,6 +58,7 @@ class Monitor:
             "elapsed_seconds": round(self._elapsed(), 3),
             "exit_status": self._exit_status,
             "out_of_memory_warning": self._last_warning,
+            "breakdown": dataclasses.asdict(self._job.breakdowns.peak),
         }
 
     def set_cgroup(self, cgroup: CgroupLimit | None) -> None:
@@ -68,12 +72,13 @@ class Monitor:
         Call it after each survey.
         """
         self._refresh()
-        self._sources.observe(self._stats.job_bytes - self._stats.resident_bytes)
+        self._job.breakdowns.observe(self._stats.budget_bytes)
         self._check_last_warning()
         self._check_room()
         self._check_paused()
-        block_bytes = self._job.paging_block_bytes
-        if warning := self._thrashing.observe(self._elapsed(), self._stats, block_bytes):
+        seconds = self._elapsed()
+        loss = self._losses.measure(self._job.read_times(seconds))
+        if warning := self._thrashing.observe(seconds, loss, self._stats):
             self._console.warning(warning)
         if self._elapsed() > _PRELOAD_TIMEOUT_SECONDS:
             self._check_preload()
@@ -118,7 +123,7 @@ class Monitor:
             f"the job is outgrowing its budget of {format_size(self._stats.budget_bytes)} with "
             "memory that cannot be paged. If its cgroup runs out, the kernel kills every process "
             "at once (memory.oom.group), and nothing more is said. "
-            f"Likely source: {self._sources.likeliest()}, or raise the limit"
+            f"{self._explain('raise the limit')}"
         )
         self._warned_of_room = True
         self._console.warning(self._last_warning)
@@ -134,7 +139,7 @@ class Monitor:
             self._console.warning(
                 f"{format_size(stats.unpageable_bytes)} cannot be paged, which leaves no room in "
                 f"the budget of {format_size(stats.budget_bytes)}; the job goes on, but may "
-                f"exceed it. Likely source: {self._sources.likeliest()}, or raise --budget"
+                f"exceed it. {self._explain('raise --budget')}"
             )
 
     def _check_paused(self) -> None:
@@ -176,6 +181,12 @@ class Monitor:
             return ". A limit outside this container cannot be seen, so give it as --budget"
         return ", which has no limit but the machine's"
 
+    def _explain(self, last_remedy: str) -> str:
+        stats, breakdowns = self._stats, self._job.breakdowns
+        breakdowns.take(stats.budget_bytes)
+        room = stats.budget_bytes - stats.headroom_bytes
+        return explain(breakdowns.peak, room, breakdowns.libraries, self._environment, last_remedy)
+
     def _describe_usage(self) -> str:
         stats = self._stats
         held = (
@@ -185,7 +196,7 @@ class Monitor:
         )
         # Memory that outgrew the limit between two surveys is not in that figure.
         if self._reported_oom or 2 * stats.peak_unpageable_bytes > stats.budget_bytes:
-            return f"{held} Likely source: {self._sources.likeliest()}, or raise the limit"
+            return f"{held} {self._explain('raise the limit')}"
         return f"{held} If memory ran out, raise the limit, or set --budget further below it"
 
 

@@ -1,6 +1,7 @@
 """Checks and writes the JSON file that --stats names."""
 
 import contextlib
+import errno
 import json
 import os
 import threading
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from ebbtide._base.console import Console, UsageError
+from ebbtide._system.ulimits import blame_limit
 
 FORMAT_VERSION = 1
 _REFRESH_SECONDS = 0.5
@@ -65,12 +67,17 @@ class StatsFile:
                 self.save(snapshot)
 
         thread = threading.Thread(target=refresh)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError:
+            limit = blame_limit(errno.EAGAIN)
+            self._console.warning(f"{self._path} is written only at the job's end: {limit}")
         try:
             yield
         finally:
             done.set()
-            thread.join()
+            if thread.is_alive():
+                thread.join()
             self.save(snapshot)
 
     def save(self, snapshot: Callable[[], Mapping[str, object]]) -> None:
@@ -90,5 +97,6 @@ class StatsFile:
             if not self._failed:
                 self._failed = True
                 self._console.warning(
-                    f"cannot write {self._path}: {error.strerror}; it may be out of date"
+                    f"cannot write {self._path}: {blame_limit(error.errno) or error.strerror}; "
+                    "it may be out of date"
                 )

@@ -1,71 +1,89 @@
-"""Detects a job that mostly waits for the disk, to read the same data over and over."""
+"""Warns of a job that loses most of its time to paging, and finds out where and why."""
 
 import collections
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from ebbtide._base.sizes import KIB, MIB, format_size
+from ebbtide import _core
+from ebbtide._base.sizes import MIB, format_size
 from ebbtide._launcher.job import JobStats
+from ebbtide._launcher.slowdown import Loss
 from ebbtide._system.geometry import headroom_for
+from ebbtide._tracing.sites import parse_site
 
-_WINDOW_SECONDS = 4
-_MAX_STALLED = 0.9
-# Reads that average less than this are of subpages.
-_SMALL_READ = 128 * KIB
+_MAX_LOST_SHARE = 0.62
+# An inquiry begins once this much has been lost, and lasts this long.
+_SUSPECT_SECONDS, _INQUIRY_SECONDS = 2, 3
+_ANSWER_TIMEOUT_SECONDS = 0.5
+_BUDGET_STEP = 32 * MIB
 
 
-@dataclass(frozen=True)
-class _Reading:
-    seconds: float
-    stall_seconds: float
-    read_bytes: int
-    written_bytes: int
-    faults: int
+class _Wait(NamedTuple):
+    waiting_line: bytes
+    allocating_line: bytes
+    block_bytes: int
 
 
 class ThrashDetector:
-    def __init__(self) -> None:
-        self._readings: collections.deque[_Reading] = collections.deque()
+    def __init__(self, inquiry: _core.Inquiry) -> None:
+        self._inquiry = inquiry
+        self._began: float | None = None
+        self._asked = 0.0
+        self._waits: collections.Counter[_Wait] = collections.Counter()
         self._warned = False
 
-    def observe(self, seconds: float, stats: JobStats, block_bytes: int) -> str | None:
-        """Returns the warning the first time that one is due. `block_bytes` is 0 if unknown."""
-        last = _Reading(
-            seconds,
-            stats.stall_seconds,
-            stats.spill_read_bytes,
-            stats.spill_written_bytes,
-            stats.faults,
-        )
-        self._readings.append(last)
-        if self._warned or seconds - self._readings[0].seconds < _WINDOW_SECONDS:
+    def observe(self, seconds: float, loss: Loss, stats: JobStats) -> str | None:
+        """Returns the warning the first time that one is due."""
+        if self._warned or loss.share < _MAX_LOST_SHARE or loss.seconds < _SUSPECT_SECONDS:
+            self._began = None
             return None
-        first = self._readings.popleft()
-        span = seconds - first.seconds
-        stalled = min((last.stall_seconds - first.stall_seconds) / span, 1)
-        read = last.read_bytes - first.read_bytes
-        is_scattered = 0 < read < _SMALL_READ * (last.faults - first.faults)
-        # A single pass over the data on a slow disk is not thrashing.
-        if stalled < _MAX_STALLED or not (is_scattered or read > 3 * stats.peak_live_bytes):
+        inquiry = self._inquiry
+        if self._began is None:
+            self._began = seconds
+            self._waits.clear()
+            inquiry.begin()
+        elif inquiry.is_answered:
+            self._waits[
+                _Wait(inquiry.waiting_line, inquiry.allocating_line, inquiry.block_bytes)
+            ] += 1
+        if inquiry.is_answered or seconds - self._asked > _ANSWER_TIMEOUT_SECONDS:
+            self._asked = seconds
+            inquiry.ask()
+        if seconds - self._began < _INQUIRY_SECONDS:
             return None
         self._warned = True
-        rate = int((read + last.written_bytes - first.written_bytes) / span)
-        cause = f"a block of {format_size(block_bytes)}" if block_bytes else "many small blocks"
         return (
-            f"thrashing: the job spent {stalled:.0%} of the last {span:.0f} s waiting for {cause} "
-            f"to come back from disk, at {format_size(rate)}/s; it goes on. A budget of "
-            f"{_helpful_budget(stats, block_bytes) // MIB}M would help, as would a faster disk, "
-            "or working on one contiguous part of the data at a time"
+            f"thrashing: the job lost {loss.share:.0%} of the last {loss.span_seconds:.0f} s to "
+            f"paging, at {format_size(loss.bytes_per_second)}/s; it goes on. "
+            f"{_describe_commonest(self._waits)}{_advise(inquiry.touched_bytes, stats)}"
         )
 
 
-def _helpful_budget(stats: JobStats, block_bytes: int) -> int:
-    """Returns a budget that holds the block, or all live blocks if that would add too little."""
+def _describe_commonest(waits: collections.Counter[_Wait]) -> str:
+    """Empty unless the same wait was seen twice, since a single answer can be garbled."""
+    if not waits:
+        return ""
+    ((wait, count),) = waits.most_common(1)
+    waiting, allocating = parse_site(wait.waiting_line), parse_site(wait.allocating_line)
+    if count < 2 or not (waiting or wait.block_bytes):
+        return ""
+    where = f" at {waiting[0].describe()}" if waiting else ""
+    what = f" for a block of {format_size(wait.block_bytes)}" if wait.block_bytes else ""
+    origin = f", allocated at {allocating[0].describe()}" if allocating else ""
+    return f"It waits most{where}{what}{origin}. "
 
-    def budget_for(pageable: int) -> int:
-        needed = stats.unpageable_bytes + pageable + pageable // 8
-        return -(-(needed + headroom_for(needed)) // (64 * MIB)) * 64 * MIB
 
-    enough_for_block = budget_for(block_bytes)
-    if 4 * enough_for_block > 5 * stats.budget_bytes:
-        return enough_for_block
-    return budget_for(stats.peak_live_bytes)
+def _advise(touched_bytes: int, stats: JobStats) -> str:
+    """A budget for the pages in use, but never one above what the job would take without paging."""
+    frames = touched_bytes + touched_bytes // 8
+    needed = stats.unpageable_bytes + frames
+    enough = -(-(needed + headroom_for(needed)) // _BUDGET_STEP) * _BUDGET_STEP
+    contents = min(stats.peak_live_bytes, stats.peak_spill_bytes + stats.resident_bytes)
+    unpaged = contents // _BUDGET_STEP * _BUDGET_STEP
+    if 5 * stats.budget_bytes < 4 * enough <= 4 * unpaged:
+        return (
+            f"It touched {format_size(touched_bytes)} in {_INQUIRY_SECONDS} s, which a budget of "
+            f"{enough // MIB}M would hold"
+        )
+    if 4 * unpaged > 5 * stats.budget_bytes:
+        return f"A budget of {unpaged // MIB}M would hold nearly all of its data so far"
+    return "Raise the budget, or use a faster disk"

@@ -9,8 +9,8 @@ import numpy as np
 
 from ebbtide._base.sizes import TIB
 from ebbtide._replay.allocations import Allocations, BadInputError, Column, require_at_most
-from ebbtide._replay.sites import Site, parse_site
 from ebbtide._tracing.events import EVENT, Kind, unpack
+from ebbtide._tracing.sites import Site, parse_site
 from ebbtide._tracing.trace_file import Batch, Trace
 
 MAX_EVENTS = 50_000_000

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ebbtide._base.console import UsageError
 from ebbtide._base.sizes import MIB, format_size
+from ebbtide._launcher.breakdown import KINDS, Breakdown, ProcessShare
 from ebbtide._launcher.budget import SMALLEST_BUDGET
 from ebbtide._planning.simulator import Simulator, Traffic
 from ebbtide._replay.files import open_recording, reporting_read_errors
@@ -22,6 +23,7 @@ from ebbtide._system.spill_dir import choose_spill_dir
 
 FORMAT_VERSION = 1
 _SLOWEST_DISK = MIB
+_MAX_TRAFFIC_ERROR = 0.25
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,12 @@ class Run:
     peak_live_bytes: int
     spill_read_bytes: int
     spill_written_bytes: int
+    breakdown: Breakdown
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the trace shows the job to its proper end."""
+        return self.complete and not self.exit_status
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class Analysis:
     holders: list[Holder]
     disk: DiskSpeed
     curve: Curve
+    # The traffic that is predicted for the traced run itself, if that is far from the truth.
+    mispredicted_bytes: int | None
     recording: Recording
     timeline: Timeline
     holdings: Holdings
@@ -61,6 +71,7 @@ class Analysis:
             "disk_write_bytes_per_second": self.disk.write_bytes_per_second,
             "smallest_budget_bytes": self.curve.smallest_budget,
             "recommended_budget_bytes": self.curve.recommended.budget_bytes,
+            "is_predictable": self.run.is_whole and self.mispredicted_bytes is None,
             "curve": [dataclasses.asdict(point) for point in self.curve.points],
         }
 
@@ -87,7 +98,23 @@ def analyse(path: Path, budgets: Sequence[int], disk_speed: int | None) -> Analy
             page_size=recording.allocations.page_size,
             also=[*budgets, run.budget_bytes] if run.spill_written_bytes else budgets,
         )
-        return Analysis(run, holdings.at_peak(), model.disk, curve, recording, timeline, holdings)
+        mispredicted = _misprediction(run, curve)
+        if mispredicted is not None:
+            unpaged = (point for point in curve.points if point.written_bytes == 0)
+            curve = dataclasses.replace(curve, recommended=next(unpaged, curve.points[-1]))
+        return Analysis(
+            run, holdings.at_peak(), model.disk, curve, mispredicted, recording, timeline, holdings
+        )
+
+
+def _misprediction(run: Run, curve: Curve) -> int | None:
+    moved = run.spill_read_bytes + run.spill_written_bytes
+    allowed = max(moved * _MAX_TRAFFIC_ERROR, run.budget_bytes)
+    for point in curve.points:
+        predicted = point.read_bytes + point.written_bytes
+        if point.budget_bytes == run.budget_bytes and abs(predicted - moved) > allowed:
+            return predicted
+    return None
 
 
 def _require_at_least(option: str, size: int | None, least: int) -> None:
@@ -122,7 +149,25 @@ def _measured(recording: Recording, timeline: Timeline, holdings: Holdings) -> R
         peak_live_bytes=int(holdings.live_bytes.max(initial=0)),
         spill_read_bytes=highest("spill_read_bytes"),
         spill_written_bytes=highest("spill_written_bytes"),
+        breakdown=_breakdown_in(ending.get("breakdown")),
     )
+
+
+def _breakdown_in(fields: object) -> Breakdown:
+    """It is empty for a trace that was cut short, or written before there were breakdowns."""
+    match fields:
+        case {"kinds": dict(kinds), "processes": list(processes), "process_count": int(count)}:
+            shares = (_process_in(process) for process in processes)
+            sizes = {kind: int(number_in(kinds, kind)) for kind in KINDS if kind in kinds}
+            return Breakdown(sizes, tuple(share for share in shares if share is not None), count)
+    return Breakdown()
+
+
+def _process_in(fields: object) -> ProcessShare | None:
+    match fields:
+        case {"pid": int(pid), "name": str(name)} if isinstance(fields, dict):
+            return ProcessShare(pid, name, int(number_in(fields, "immovable_bytes")))
+    return None
 
 
 def _disk_of(recording: Recording) -> DiskSpeed:

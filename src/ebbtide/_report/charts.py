@@ -118,7 +118,8 @@ def curve_chart(analysis: Analysis) -> Figure:
         "tickmode": "auto",
         "range": [1, 1 + max(1.1 * (slowest - 1), 0.1)],
     }
-    _mark(figure, across(analysis.curve.recommended.budget_bytes), "recommended", _GREEN)
+    if analysis.run.is_whole:
+        _mark(figure, across(analysis.curve.recommended.budget_bytes), "recommended", _GREEN)
     return figure
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ebbtide._replay.allocations import Column
-from ebbtide._replay.sites import Frame
 from ebbtide._replay.trace_reader import Recording
+from ebbtide._tracing.sites import Frame
 
 MAX_HOLDERS = 25
 

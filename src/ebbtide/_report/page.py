@@ -19,9 +19,11 @@ _CHART_OPTIONS = {"displaylogo": False, "modeBarButtons": [["zoom2d", "pan2d", "
 
 
 def render_page(analysis: Analysis) -> str:
+    verdict, budget_flag = wording.verdict(analysis)
     texts = {
         "command": wording.command(analysis.run),
-        "budget_flag": wording.budget_flag(analysis),
+        "verdict": verdict,
+        "budget_flag": budget_flag,
         "recommendation": wording.recommendation(analysis),
         "disk": wording.disk(analysis),
         "version": ebbtide.__version__,
@@ -36,6 +38,9 @@ def render_page(analysis: Analysis) -> str:
             for name, figure, remark in wording.facts(analysis.run)
         ),
         cautions=_tags("p", wording.cautions(analysis)),
+        immovable_rows="".join(
+            f"<tr>{_tags('td', row)}</tr>" for row in wording.immovable(analysis.run)
+        ),
         curve_columns=_tags("th", wording.CURVE_COLUMNS),
         curve_rows="".join(
             f'<tr class="{"chosen" if row[-1] == "recommended" else ""}">{_tags("td", row)}</tr>'

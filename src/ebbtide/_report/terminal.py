@@ -33,11 +33,13 @@ def print_summary(analysis: Analysis) -> None:
         console.print()
 
     show(wording.command(analysis.run), wording.facts(analysis.run), left=(0, 2))
+    if immovable := wording.immovable(analysis.run):
+        show("What could not be moved, at its peak", immovable, left=(1,))
     if analysis.holders:
         show("Lines that hold the most at the peak", _holder_rows(analysis), left=(2,))
     points = (wording.curve_row(analysis, point) for point in analysis.curve.points)
     show(f"Predicted {wording.disk(analysis)}", [wording.CURVE_COLUMNS, *points], left=(5,))
-    console.print(f"Recommended: {wording.budget_flag(analysis)}", style="bold")
+    console.print(" ".join(wording.verdict(analysis)).strip(), style="bold")
     console.print(wording.recommendation(analysis))
     for caution in wording.cautions(analysis):
         console.print(caution, style="yellow")

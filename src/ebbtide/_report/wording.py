@@ -4,10 +4,12 @@ from pathlib import PurePosixPath
 
 from ebbtide._base.console import printable
 from ebbtide._base.sizes import GIB, MIB, format_size
-from ebbtide._replay.sites import Frame
+from ebbtide._launcher.breakdown import KINDS
+from ebbtide._launcher.causes import notable_kinds, notable_processes
 from ebbtide._report.analysis import Analysis, Run
 from ebbtide._report.curve import TOLERABLE_SLOWDOWN, Point
 from ebbtide._report.holders import Holder
+from ebbtide._tracing.sites import Frame
 
 CURVE_COLUMNS = ("budget", "written", "read", "time", "slowdown", "")
 _LONGEST_COMMAND = 160
@@ -35,32 +37,53 @@ def facts(run: Run) -> list[tuple[str, str, str]]:
 
 def cautions(analysis: Analysis) -> list[str]:
     run, found = analysis.run, []
-    if not run.complete or run.exit_status:
-        how = f"The job ended with status {run.exit_status}"
-        if not run.complete or run.exit_status == _KILLED:
-            how = "The job was killed" if run.complete else "The trace is cut short"
-        found.append(f"{how}, so a whole run may need more than is shown here.")
+    if (predicted := analysis.mispredicted_bytes) is not None:
+        moved = format_size(run.spill_read_bytes + run.spill_written_bytes)
+        found.append(
+            f"This job's traffic cannot be predicted: it moved {moved}, where the simulator gives "
+            f"{format_size(predicted)}. A trace does not show its use of subpages, or quick "
+            "returns to a page. Trust only the budgets at which nothing is written."
+        )
     if run.peak_job_bytes > run.budget_bytes and analysis.curve.smallest_budget > run.budget_bytes:
         found.append(
             f"{format_size(run.peak_unpageable_bytes)} could not be paged, which left no room in "
-            "the budget. Keep bulk data in arrays, or raise the budget."
+            "the budget."
         )
     if run.lost_events:
         found.append(f"{run.lost_events:,} events were lost, so the figures are approximate.")
     return found
 
 
-def budget_flag(analysis: Analysis) -> str:
+def immovable(run: Run) -> list[tuple[str, str]]:
+    """Returns rows of a size and a holder: the kinds of memory, and then the processes."""
+    breakdown = run.breakdown
+    rows = [(size, KINDS[kind]) for kind, size in notable_kinds(breakdown.kinds).items()]
+    if len(processes := notable_processes(breakdown)) > 1:
+        rows += [(each.immovable_bytes, f"in {each.name} {each.pid}") for each in processes]
+    return [(format_size(size), printable(holder)) for size, holder in rows]
+
+
+def verdict(analysis: Analysis) -> tuple[str, str]:
+    """Returns a heading, and the option to give."""
+    if not analysis.run.is_whole:
+        return "No budget can be recommended", ""
     size = analysis.curve.recommended.budget_bytes
     spelt = f"{size // GIB}G" if size % GIB == 0 else f"{-(-size // MIB)}M"
-    return f"--budget {spelt}"
+    return "Recommended:", f"--budget {spelt}"
 
 
 def recommendation(analysis: Analysis) -> str:
-    curve = analysis.curve
+    run, curve = analysis.run, analysis.curve
+    if not run.is_whole:
+        how = f"The job ended with status {run.exit_status}"
+        if not run.complete or run.exit_status == _KILLED:
+            how = "The job was killed" if run.complete else "The trace is cut short"
+        return f"{how}, so a whole run may need more than is shown here. Trace one to its end."
     reason = f"The least that is predicted to cost at most {TOLERABLE_SLOWDOWN - 1:.0%} more time."
     if curve.recommended.slowdown > TOLERABLE_SLOWDOWN:
         reason = "The largest on the curve."
+    elif analysis.mispredicted_bytes is not None:
+        reason = "The least at which nothing is paged."
     least = format_size(curve.smallest_budget)
     return f"{reason} Below {least}, what cannot be paged leaves too little room."
 
@@ -68,12 +91,14 @@ def recommendation(analysis: Analysis) -> str:
 def disk(analysis: Analysis) -> str:
     return (
         f"for a disk that writes {format_size(analysis.disk.write_bytes_per_second)}/s "
-        f"and reads {format_size(analysis.disk.read_bytes_per_second)}/s"
+        f"and reads {format_size(analysis.disk.read_bytes_per_second)}/s, in whole pages "
+        "and without compression"
     )
 
 
 def curve_row(analysis: Analysis, point: Point) -> tuple[str, ...]:
-    remark = "recommended" if point == analysis.curve.recommended else ""
+    is_recommended = analysis.run.is_whole and point == analysis.curve.recommended
+    remark = "recommended" if is_recommended else ""
     if point.budget_bytes < analysis.curve.smallest_budget:
         remark = "too little room"
     return (
@@ -99,11 +124,7 @@ def through(holder: Holder) -> list[str]:
 
 
 def place(frame: Frame | None) -> str:
-    if frame is None:
-        return "(no Python line)"
-    _, marker, inside = frame.file.rpartition("-packages/")
-    file = inside if marker else "/".join(PurePosixPath(frame.file).parts[-2:]).replace("//", "/")
-    return printable(f"{file}:{frame.line} in {frame.function}")
+    return "(no Python line)" if frame is None else frame.describe()
 
 
 def duration(seconds: float) -> str:

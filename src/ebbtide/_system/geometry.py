@@ -1,12 +1,12 @@
 """Derives page sizes, headroom and spill capacity from a budget and a disk."""
 
 import os
-import resource
 from pathlib import Path
 
 from ebbtide._base.procfs import PROC, read_text
 from ebbtide._base.sizes import GIB, KIB, MIB
 from ebbtide._core import HUGE_PAGE
+from ebbtide._system.ulimits import largest_file
 
 _DEFAULT_MAPPING_LIMIT = 65530
 _PROGRAM_MAPPINGS = 12000
@@ -47,10 +47,8 @@ def journals_for(rows: int, journal_bytes: int) -> int:
 
     The file is sparse, but RLIMIT_FSIZE limits its length.
     """
-    largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    if largest_file == resource.RLIM_INFINITY:
-        return rows
-    return min(rows, largest_file // journal_bytes)
+    largest = largest_file()
+    return rows if largest is None else min(rows, largest // journal_bytes)
 
 
 def mapping_limit() -> int:
@@ -67,8 +65,8 @@ def slots_for(directory: Path, spill_limit: int | None, page_size: int) -> int:
     if spill_limit is not None:
         limits.append(spill_limit)
     # Writing past this limit would kill the writer with SIGXFSZ.
-    if (largest_file := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
-        limits.append(largest_file)
+    if (largest := largest_file()) is not None:
+        limits.append(largest)
     return min(limits) // page_size
 
 

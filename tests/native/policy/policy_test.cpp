@@ -1,6 +1,7 @@
 #include "policy/fault_rate.hpp"
 #include "policy/miss_burst.hpp"
 #include "policy/run_length.hpp"
+#include "policy/solo_trial.hpp"
 #include "policy/store_share.hpp"
 #include "policy/stride.hpp"
 #include "support/parts.hpp"
@@ -128,12 +129,75 @@ TEST_CASE("a page is dense if it takes many of the recent misses") {
   CHECK_FALSE(becomes_dense(1, 100));
 }
 
+TEST_CASE("a whole page counts as a step only if it lies on a known stride") {
+  constexpr std::size_t kStep = 400'000;
+  Stride stride{};
+  stride.record_miss(kGiB);
+  stride.record_miss(kGiB + kStep);
+  CHECK_FALSE(stride.leads_to(kGiB + 2 * kStep));
+  stride.record_miss(kGiB + 2 * kStep);
+  CHECK(stride.leads_to(kGiB + 7 * kStep));
+  CHECK_FALSE(stride.leads_to(kGiB + 7 * kStep + 8));
+  CHECK_FALSE(stride.leads_to(kGiB + kStep));
+}
+
+// Threads that miss in turn, each miss taking 20 microseconds.
+struct Misses {
+  static constexpr std::size_t kCapacity = 10'000;
+
+  void take(std::size_t count, std::size_t threads) {
+    for (std::size_t miss = 0; miss < count; ++miss) {
+      now = {now.time + 20'000, now.loads + 1};
+      trial.record_miss(&identities[miss % threads], now, kCapacity);
+    }
+  }
+
+  SoloTrial trial;
+  SoloTrial::Moment now{};
+  std::array<char, 2> identities{};
+};
+
+TEST_CASE("a thread that thrashes alone is never put on trial") {
+  Misses misses;
+  for (int turnover = 0; turnover < 20; ++turnover) {
+    misses.take(Misses::kCapacity, 1);
+    CHECK(misses.trial.number() == 0);
+  }
+}
+
+TEST_CASE("a turn lasts while its thread loads, and a little longer") {
+  Misses misses;
+  misses.take(3 * Misses::kCapacity + 1, 2);
+  REQUIRE(misses.trial.number() == 1);
+  const sys::Nanoseconds began = misses.now.time;
+  for (int part = 0; part < 100; ++part) {
+    misses.take(Misses::kCapacity / 100, 1);
+    CHECK_FALSE(misses.trial.is_turn_over(misses.now));
+  }
+  const sys::Nanoseconds loading = misses.now.time - began;
+  while (!misses.trial.is_turn_over(misses.now)) misses.now.time += sys::kMillisecond;
+  CHECK(misses.now.time - began > loading);
+  CHECK(misses.now.time - began < 2 * loading);
+  CHECK(misses.trial.number() == 1);
+}
+
+TEST_CASE("threads that do not fit alone spend little of their time in trials") {
+  Misses misses;
+  int in_trial = 0;
+  for (int turnover = 0; turnover < 400; ++turnover) {
+    misses.take(Misses::kCapacity, 2);
+    in_trial += misses.trial.number() != 0 ? 1 : 0;
+  }
+  CHECK(in_trial > 0);
+  CHECK(in_trial < 20);
+}
+
 // How many of 256 pages that keep being read are marked for a split.
 int count_splits(SparseAccess& access) {
   int splits = 0;
   for (int index = 0; index < 256; ++index) {
     Page page{};
-    for (int read = 0; read < 2; ++read) access.record_page_read(page, 0, false);
+    for (int read = 0; read < 2; ++read) access.record_page_read(page, false);
     splits += page.history.should_split ? 1 : 0;
   }
   return splits;
@@ -143,7 +207,7 @@ TEST_CASE("scattered misses make splits frequent, and streams through split page
   SparseAccess access;
   const auto miss_often = [&](std::size_t subpages, double resident_share) {
     for (int miss = 0; miss < 100; ++miss) {
-      access.record_subpage_read({0, subpages, false, resident_share});
+      access.record_subpage_read({subpages, false, resident_share});
     }
   };
   miss_often(1, 0.01);

@@ -1,6 +1,9 @@
-"""The Python lines in a trace, as native/preload/python/lines.hpp writes them."""
+"""The Python lines in a trace or a warning, as native/preload/python/lines.hpp writes them."""
 
 from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from ebbtide._base.console import printable
 
 
 @dataclass(frozen=True)
@@ -8,6 +11,12 @@ class Frame:
     file: str
     line: int
     function: str
+
+    def describe(self) -> str:
+        """A library's file is named from its package, and any other by its last folder."""
+        _, marker, inside = self.file.rpartition("-packages/")
+        ending = "/".join(PurePosixPath(self.file).parts[-2:]).replace("//", "/")
+        return printable(f"{inside if marker else ending}:{self.line} in {self.function}")
 
 
 # The user's own frame, then the innermost if that is another. Empty if unknown.
