@@ -90,6 +90,7 @@ struct PageHistory {
   std::uint8_t reads;         // of its present contents, with the suspect ones counted twice
   std::uint8_t wrong_splits;  // how often it was split, and then read through
   bool should_split;
+  bool was_joined_for_walk;
   bool is_read_through;  // its last touch belongs to a run that has gone through a split page
   std::uint8_t tick;     // the allocation clock when it was last opened
   std::uint8_t returns;  // how often it was opened again within that tick

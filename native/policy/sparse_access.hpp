@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "pages/page.hpp"
 
@@ -47,6 +48,12 @@ class SparseAccess {
   void record_needless_split(Page& page) {
     if (page.history.should_split) change_doubt(kMissesPerStep);
     forget_evidence(page);
+  }
+  // One walk in short steps is quicker through whole pages. But the walk may be repeated, as it is
+  // for each column of a table, and then its subpages could all stay in memory. So a page is joined
+  // for this reason only once, and that casts no doubt on other splits.
+  static bool may_join_for_fine_walk(Page& page) {
+    return !std::exchange(page.history.was_joined_for_walk, true);
   }
   // For a whole page that lies on a walk through split ones.
   static void record_step(Page& page) {

@@ -22,11 +22,11 @@ Status SubpageFaults::serve(Page& page, Address address, Access access, Stride& 
     const std::size_t free = room_.free();
     const SubpageLoader::Run run =
         loader_.choose_run(page, address, rounds < kRoundsForFullRun ? SIZE_MAX : free);
-    if (run.is_page_better || loader_.is_too_fine(stride, run) ||
-        subpages_.table().entry(page.split_index).burst.is_dense()) {
+    if (run.is_page_better || subpages_.table().entry(page.split_index).burst.is_dense()) {
       policy_.sparse_access.record_wrong_split(page);
       return {};
     }
+    if (loader_.is_too_fine(stride, run) && SparseAccess::may_join_for_fine_walk(page)) return {};
     if (run.count > free) {
       ++rounds;
       const Status status = reclaimer_.make_room_for_subpages();

@@ -216,6 +216,12 @@ TEST_CASE("scattered misses make splits frequent, and streams through split page
     miss_often(1, 0.7);
     CHECK(count_splits(access) == 256);
   }
+  SUBCASE("a walk in short steps, which joins each page once") {
+    Page page{};
+    CHECK(SparseAccess::may_join_for_fine_walk(page));
+    CHECK_FALSE(SparseAccess::may_join_for_fine_walk(page));
+    CHECK(count_splits(access) == 256);
+  }
   SUBCASE("long runs that fill a page") {
     miss_often(32, 0.5);
     CHECK(count_splits(access) == 1);
