@@ -21,7 +21,7 @@ Status SubpageFaults::serve(Page& page, Address address, Access access, Stride& 
     stride.record_miss(address);
     const std::size_t free = room_.free();
     const SubpageLoader::Run run =
-        loader_.choose_run(page, address, rounds < kRoundsForFullRun ? SIZE_MAX : free);
+        loader_.choose_run(page, address, stride, rounds < kRoundsForFullRun ? SIZE_MAX : free);
     if (run.is_page_better || subpages_.table().entry(page.split_index).burst.is_dense()) {
       policy_.sparse_access.record_wrong_split(page);
       return {};

@@ -10,7 +10,8 @@ bool SubpageLoader::is_wanted_whole(const Page& page) {
   return is_used_whole;
 }
 
-SubpageLoader::Run SubpageLoader::choose_run(Page& page, Address address, std::size_t max_count) {
+SubpageLoader::Run SubpageLoader::choose_run(Page& page, Address address, const Stride& stride,
+                                             std::size_t max_count) {
   SubpageTable& table = subpages_.table();
   const SubpageId id = subpages_.id_at(page, address);
   const std::size_t size = subpages_.size(), capacity = room_.capacity();
@@ -42,7 +43,8 @@ SubpageLoader::Run SubpageLoader::choose_run(Page& page, Address address, std::s
     }
   }
   run.is_page_better = step != 0 && continues_whole_page(page, id, -step);
-  if (!is_on_disk) return run;
+  // Runs as long as a stride would adjoin, and so would seem to be worth their length for ever.
+  if (!is_on_disk || (stride.is_certain() && stride.length() > 2 * size)) return run;
   run.length = policy_.run_length.first(std::bit_floor(longest));
   const std::size_t before = table.index_in_page(id) % run.length;
   for (const auto& [end, side] : {std::pair(id - before, -1), {id - before + run.length - 1, 1}}) {
@@ -127,7 +129,7 @@ Status SubpageLoader::load(Address address, Access access, Run run, const Stride
   progress = batch != nullptr;
   if (!progress) return {};
   SubpageTransfer transfer(batches_, *batch, pages_, subpages_, true);
-  if (run.count > batch->capacity()) run = choose_run(page, address, batch->capacity());
+  if (run.count > batch->capacity()) run = choose_run(page, address, stride, batch->capacity());
   record_miss(id, run);
   add_run(transfer, run, id, access);
   if (reads_ahead) add_along_stride(transfer, *batch, stride, access);
@@ -175,7 +177,7 @@ void SubpageLoader::add_along_stride(SubpageTransfer& transfer, SubpageBatch& ba
     const SubpageId id = subpages_.id_at(page, address);
     const Subpage& subpage = subpages_.table()[id];
     if (subpage.is_resident() || subpage.is_in_transit || is_wanted_whole(page)) continue;
-    const Run run = choose_run(page, address, batch.capacity());
+    const Run run = choose_run(page, address, stride, batch.capacity());
     if (batch.items().size() + run.count > max_items || run.count > room_.free()) return;
     const bool writes = access == Access::kWrite && storage_.disk().is_private(page.backing) &&
                         !subpages_.traits().opens_whole_page;

@@ -37,7 +37,7 @@ class SubpageLoader {
   bool is_wanted_whole(const Page& page);
   // For a miss of a subpage that is neither resident nor in transit. The run is at most `max_count`
   // long, and holds only such subpages.
-  Run choose_run(Page& page, Address address, std::size_t max_count);
+  Run choose_run(Page& page, Address address, const Stride& stride, std::size_t max_count);
   // Whether reading along the stride would take longer than reading whole pages.
   bool is_too_fine(const Stride& stride, const Run& run) const;
   // Whether a touch of a whole page continues a stride that is better read in subpages.

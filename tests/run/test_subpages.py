@@ -45,6 +45,18 @@ def test_scattered_updates_hold_the_budget(method):
     assert outcome.stats["spill_read_bytes"] < 4 * GIB
 
 
+def test_a_walk_down_short_rows_keeps_its_subpages_on_a_disk_of_any_speed():
+    program = code("""
+        import numpy as np
+        table = np.random.default_rng(0).bit_generator.random_raw((4500, 9000))
+        print([table[:, column].sum() for column in range(600)] == list(table[:, :600].sum(0)))
+    """)
+    outcome = run_ebbtide(*program, budget="160M").succeeded()
+    assert outcome.stdout == "True\n"
+    # Whole pages, or runs as long as a row, would read over 100 GiB.
+    assert outcome.stats["spill_read_bytes"] < 10 * GIB
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_scattered_updates_under_torture(method):
     program = (*SCATTER, str(1 << 20), "1000")
