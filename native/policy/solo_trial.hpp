@@ -2,7 +2,8 @@
 //
 // Once several threads have turned the memory over a few times together, they take turns. A thread
 // that fits soon stops loading, and after a while the next has its turn. One that goes on loading
-// ends the trial, and the longer that took, the later the next one begins.
+// ends the trial, and the longer that took, the later the next one begins. So does one that loads
+// little, since the thrashing is then over.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +18,8 @@ class SoloTrial {
  public:
   struct Moment {
     sys::Nanoseconds time;
-    std::uint32_t loads;  // of subpages, so far; it wraps around
+    std::uint32_t loads;       // of subpages, so far; it wraps around
+    sys::Nanoseconds stalled;  // so far, the time in which some thread has waited
   };
 
   // It changes with each trial, and is 0 between them.
@@ -34,14 +36,19 @@ class SoloTrial {
     ++misses_;
     if (std::exchange(last_thread_, thread) != thread) ++switches_;
     if (loads <= kTurnoversBefore * capacity) return;
-    is_on_ = switches_ * kMissesPerSwitch >= misses_ && now.time >= not_before_;
+    const bool is_thrashing = 2 * (now.stalled - began_.stalled) >= now.time - began_.time;
+    is_on_ = is_thrashing && switches_ * kMissesPerSwitch >= misses_ && now.time >= not_before_;
+    capacity_ = capacity;
     trials_ += is_on_ ? 1 : 0;
     time_per_load_ = (now.time - began_.time) / static_cast<sys::Nanoseconds>(loads);
     misses_ = switches_ = 0;
-    begin_turn(now);
+    began_ = looked_ = now;
   }
 
-  void begin_turn(Moment now) { began_ = looked_ = now; }
+  void pass_turn(Moment now) {
+    is_on_ = now.loads - began_.loads >= capacity_ / 8;
+    began_ = looked_ = now;
+  }
   // A thread that has loaded its memory may use it for a quarter of the time that that took.
   sys::Nanoseconds next_look() const {
     return looked_.time + std::max(10 * sys::kMillisecond, (looked_.time - began_.time) / 4);
@@ -66,6 +73,7 @@ class SoloTrial {
   bool is_on_ = false;
   std::uint32_t trials_ = 0;
   int failures_ = 0;
+  std::size_t capacity_ = 0;
   Moment began_{};   // the turn, or between trials the count of switches
   Moment looked_{};  // when the turn was last judged
   sys::Nanoseconds time_per_load_ = 0;

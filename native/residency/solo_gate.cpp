@@ -28,7 +28,7 @@ void SoloGate::wait_for_turn(const SoloMisses& thread) {
   }
   if (trial_.number() == thread.trial) {
     soloist_ = &thread;
-    trial_.begin_turn(now());
+    trial_.pass_turn(now());
   }
   ++served_;
   has_moved_.notify_all();

@@ -29,7 +29,7 @@ class SoloGate {
   void forget_threads();
 
  private:
-  SoloTrial::Moment now() const { return {sys::now(), subpages_.clock()}; }
+  SoloTrial::Moment now() const { return {sys::now(), subpages_.clock(), stalls_.stalled()}; }
   void wait_for_turn(const SoloMisses& thread);
 
   Pages& pages_;

@@ -22,6 +22,7 @@ class StallMeter {
   };
 
   StallMeter(const Policy& policy, Account& account) : policy_(policy), account_(account) {}
+  sys::Nanoseconds stalled() const { return stalled_; }
   void forget_threads() { threads_ = 0; }
 
  private:
@@ -30,6 +31,7 @@ class StallMeter {
     // Before the first eviction, threads wait only for new memory, as they would without us.
     if (threads_ != 0 && policy_.has_evicted()) {
       JobTotals& totals = account_.ledger().totals();
+      stalled_ += now - since_;
       totals.stall_nanoseconds += now - since_;
       totals.waiting_nanoseconds += threads_ * (now - since_);
     }
@@ -41,6 +43,7 @@ class StallMeter {
   Account& account_;
   std::int64_t threads_ = 0;
   sys::Nanoseconds since_ = 0;
+  sys::Nanoseconds stalled_ = 0;  // this process's part of the job's total
 };
 
 }  // namespace ebbtide

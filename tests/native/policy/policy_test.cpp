@@ -145,9 +145,9 @@ TEST_CASE("a whole page counts as a step only if it lies on a known stride") {
 struct Misses {
   static constexpr std::size_t kCapacity = 10'000;
 
-  void take(std::size_t count, std::size_t threads) {
+  void take(std::size_t count, std::size_t threads, sys::Nanoseconds work = 0) {
     for (std::size_t miss = 0; miss < count; ++miss) {
-      now = {now.time + 20'000, now.loads + 1};
+      now = {now.time + 20'000 + work, now.loads + 1, now.stalled + 20'000};
       trial.record_miss(&identities[miss % threads], now, kCapacity);
     }
   }
@@ -165,6 +165,14 @@ TEST_CASE("a thread that thrashes alone is never put on trial") {
   }
 }
 
+TEST_CASE("threads that mostly work are never put on trial") {
+  Misses misses;
+  for (int turnover = 0; turnover < 20; ++turnover) {
+    misses.take(Misses::kCapacity, 2, 100'000);
+    CHECK(misses.trial.number() == 0);
+  }
+}
+
 TEST_CASE("a turn lasts while its thread loads, and a little longer") {
   Misses misses;
   misses.take(3 * Misses::kCapacity + 1, 2);
@@ -178,7 +186,12 @@ TEST_CASE("a turn lasts while its thread loads, and a little longer") {
   while (!misses.trial.is_turn_over(misses.now)) misses.now.time += sys::kMillisecond;
   CHECK(misses.now.time - began > loading);
   CHECK(misses.now.time - began < 2 * loading);
+  misses.trial.pass_turn(misses.now);
   CHECK(misses.trial.number() == 1);
+  // The next thread needs little, so the trial has served its purpose.
+  misses.take(10, 1);
+  misses.trial.pass_turn(misses.now);
+  CHECK(misses.trial.number() == 0);
 }
 
 TEST_CASE("threads that do not fit alone spend little of their time in trials") {
