@@ -3,6 +3,7 @@
 The ledger calls that memory *unseen*.
 """
 
+import collections
 import time
 
 from ebbtide import _core
@@ -15,6 +16,7 @@ from ebbtide._launcher.survey import ProcessTree
 from ebbtide._system.limits import CgroupLimit
 
 _SMOOTHING_SECONDS = 1
+_LASTING_SECONDS = 2
 _FEW_PROCESSES = 2  # the program and the launcher's signal probe
 
 
@@ -37,6 +39,7 @@ class JobMeter:
         self.job_bytes = self.peak_job_bytes = self.own_bytes
         self.unpageable_bytes = self.peak_unpageable_bytes = self.own_bytes
         self._latest_unpageable = self.own_bytes
+        self._outside: collections.deque[tuple[float, int]] = collections.deque()
         self.shared_bytes = 0  # the program's own, mapped or not
         self.outside_bytes = 0  # what the cgroup holds beyond the job, and at the budget's expense
 
@@ -79,8 +82,17 @@ class JobMeter:
         if self.cgroup_suffices:
             ledger.begin_survey()
         in_cgroup = self._unseen_in_cgroup()
-        self.outside_bytes = 0 if self._cgroup is None else max(in_cgroup - self._unseen_in_tree, 0)
+        if self._cgroup is not None:
+            self._record_outside(max(in_cgroup - self._unseen_in_tree, 0))
         self._publish(in_cgroup if self.cgroup_suffices else max(self._unseen_in_tree, in_cgroup))
+
+    def _record_outside(self, size: int) -> None:
+        """Keeps only what lasts: the cgroup counts a dying process for longer than the tree."""
+        now, readings = time.monotonic(), self._outside
+        readings.append((now, size))
+        while len(readings) > 1 and now - readings[1][0] >= _LASTING_SECONDS:
+            readings.popleft()
+        self.outside_bytes = min(size for _, size in readings)
 
     def _tree_bytes(self) -> int:
         reported, is_filling = self._ledger.shared_memory_added, self._ledger.has_claims
