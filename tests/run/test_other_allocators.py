@@ -72,9 +72,17 @@ def test_polars_gets_one_warning_and_goes_on():
 
 
 def test_a_kill_by_the_kernel_names_polars_and_breaks_the_budget():
-    outcome = run_ebbtide(CASES / "foreign_polars.py", cap_mib=256, env=WITHOUT_TRAPS)
+    # A library that is loaded and fills the memory between two surveys cannot be named.
+    program = code(f"""
+        import runpy, time
+        import polars
+        held = polars.int_range(4 << 20, eager=True)
+        time.sleep(1)
+        runpy.run_path({str(CASES / "foreign_polars.py")!r})
+    """)
+    outcome = run_ebbtide(*program, cap_mib=256, env=WITHOUT_TRAPS)
     assert outcome.status == outcome.stats["exit_status"] == 137
-    assert re.search("out of memory.*that polars maps for itself", outcome.stderr)
+    assert re.search("out of memory.*that polars maps for itself", outcome.stderr), outcome.stderr
     assert "NOT held" in outcome.stderr
     assert not outcome.stats["budget_held"]
 
