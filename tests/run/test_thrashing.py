@@ -81,16 +81,20 @@ def test_the_advice_holds_the_pages_in_use_and_stays_below_all_the_data():
 def test_the_warning_names_the_line_that_waits_and_the_one_that_allocated(tmp_path):
     script = tmp_path / "lookup.py"
     script.write_text(
-        "import numpy as np\n"
+        "import threading, numpy as np\n"
         "random = np.random.default_rng(0)\n"
         "table = random.integers(1 << 62, size=40 << 20)\n"
-        "while True:\n"
-        "    table.take(random.integers(len(table), size=1 << 16))\n"
+        "def look_up():\n"
+        "    while True: table.take(random.integers(len(table), size=1 << 16))\n"
+        "for _ in range(3): threading.Thread(target=look_up).start()\n"
+        "look_up()\n"
     )
-    with started([*EBBTIDE, "run", "--budget=128M", script]) as launcher:
+    # The engine's checks of its own records would count as the program's work.
+    unchecked = ["env", "--unset=_EBBTIDE_CHECKS"]
+    with started([*unchecked, *EBBTIDE, "run", "--budget=128M", script]) as launcher:
         warning = launcher.stderr.readline()
         launcher.terminate()
-    place = r"\S+/lookup.py:(\d) in <module>"
+    place = r"\S+/lookup.py:(\d) in (?:look_up|<module>)"
     found = re.search(f"most at {place} for a block of 320 MiB, allocated at {place}", warning)
     assert found, warning
     assert found.groups() == ("5", "3")
