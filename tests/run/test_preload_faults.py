@@ -52,14 +52,14 @@ def has_fired(outcome: Outcome) -> bool:
     return "fault fired" in outcome.stderr
 
 
-def check_stop(outcome: Outcome, cause: str) -> None:
+def check_stop(outcome: Outcome, cause: str, option: str = "--spill-dir") -> None:
     assert (outcome.status, outcome.stdout) == (STOPPED, ""), outcome.stderr
     [line] = [line for line in outcome.stderr.splitlines() if line.startswith("ebbtide: stopped: ")]
     assert cause in line
     assert re.search(r"\d (bytes|[KMG]iB)", line)
     if "spill file" in line:
         assert outcome.stats["spill_dir"] in line
-        assert "--spill-dir" in line or "ulimit -f" in line
+        assert option in line
     assert outcome.stats["exit_status"] == STOPPED
 
 
@@ -166,14 +166,14 @@ def limit_file_size() -> None:
 
 
 @pytest.mark.parametrize(
-    ("limit", "remedy"),
+    ("limit", "option", "remedy"),
     [
-        ({"flags": ["--spill-limit", "32M"]}, "or --spill-limit."),
-        ({"preexec_fn": limit_file_size}, "Raise ulimit -f"),
+        ({"flags": ["--spill-limit", "32M"]}, "--spill-dir", "or --spill-limit."),
+        ({"preexec_fn": limit_file_size}, "ulimit -f", "Raise ulimit -f"),
     ],
     ids=["option", "ulimit"],
 )
-def test_lazy_zeros_that_outgrow_the_disk_stop_the_job_past_a_closed_stderr(limit, remedy):
+def test_lazy_zeros_that_outgrow_the_disk_stop_the_job_past_a_closed_stderr(limit, option, remedy):
     job = code("""
         import ctypes, os
 
@@ -182,7 +182,7 @@ def test_lazy_zeros_that_outgrow_the_disk_stop_the_job_past_a_closed_stderr(limi
         ctypes.memset(zeros, 1, len(zeros))
     """)
     outcome = run_ebbtide(*job, budget="64M", **limit)
-    check_stop(outcome, "is full at its limit of 32")
+    check_stop(outcome, "is full at its limit of 32", option)
     assert remedy in outcome.stderr
 
 
