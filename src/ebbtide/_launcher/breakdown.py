@@ -49,8 +49,12 @@ class Breakdown:
     process_count: int = 0
 
     @property
+    def immovable_kinds(self) -> dict[str, int]:
+        return {kind: size for kind, size in self.kinds.items() if kind != "paged"}
+
+    @property
     def immovable_bytes(self) -> int:
-        return sum(size for kind, size in self.kinds.items() if kind != "paged")
+        return sum(self.immovable_kinds.values())
 
 
 class BreakdownTaker:

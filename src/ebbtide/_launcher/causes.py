@@ -17,11 +17,10 @@ _REMEDIES = {
 _OWN_ALLOCATORS = {"polars": "polars", "duckdb": "DuckDB", "jemalloc": "jemalloc"}
 
 
-def notable_kinds(kinds: Mapping[str, int]) -> dict[str, int]:
+def notable_kinds(breakdown: Breakdown) -> dict[str, int]:
     """From the largest. It leaves out those that can be moved, or are too small to matter."""
-    immovable = {kind: size for kind, size in kinds.items() if kind != "paged"}
-    least = max(MIB, sum(immovable.values()) // 16)
-    falling = sorted(immovable.items(), key=lambda item: -item[1])
+    least = max(MIB, breakdown.immovable_bytes // 16)
+    falling = sorted(breakdown.immovable_kinds.items(), key=lambda item: -item[1])
     return {kind: size for kind, size in falling if size >= least}
 
 
@@ -33,7 +32,7 @@ def explain(
     breakdown: Breakdown, room: int, libraries: Set[str], environment: Mapping[str, str], last: str
 ) -> str:
     """`room` is what the job may hold, and `last` the remedy that works for any cause."""
-    if not (kinds := notable_kinds(breakdown.kinds)) or not breakdown.processes:
+    if not (kinds := notable_kinds(breakdown)) or not breakdown.processes:
         return f"No measurement shows what holds it; {last}"
     sizes = (f"{KINDS[kind]} ({format_size(size)})" for kind, size in kinds.items())
     text = f"What cannot be moved: {', '.join(sizes)}. "

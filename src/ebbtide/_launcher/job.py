@@ -219,13 +219,9 @@ class Job:
         """Why ptrace could not attach to a paused process, if that has happened."""
         return self._paused.refusal
 
-    def pids(self) -> list[int]:
-        """The job's processes, as the last survey listed them."""
-        return self._meter.tree.pids()
-
     def list_processes(self) -> list[int]:
         self._meter.tree.refresh()
-        return self.pids()
+        return self._meter.tree.pids()
 
     def survey(self) -> float:
         """Measures the job, and publishes the memory that its processes cannot count themselves.

@@ -57,7 +57,7 @@ def cautions(analysis: Analysis) -> list[str]:
 def immovable(run: Run) -> list[tuple[str, str]]:
     """Returns rows of a size and a holder: the kinds of memory, and then the processes."""
     breakdown = run.breakdown
-    rows = [(size, KINDS[kind]) for kind, size in notable_kinds(breakdown.kinds).items()]
+    rows = [(size, KINDS[kind]) for kind, size in notable_kinds(breakdown).items()]
     if len(processes := notable_processes(breakdown)) > 1:
         rows += [(each.immovable_bytes, f"in {each.name} {each.pid}") for each in processes]
     return [(format_size(size), printable(holder)) for size, holder in rows]
