@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "base/status.hpp"
 #include "base/units.hpp"
@@ -38,11 +39,13 @@ class SubpageBackend {
   // Makes every write to the page fault, and perhaps every read. Where reads go on, a block that is
   // placed in a free page just then may show other bytes later, until it is written.
   virtual Status seal(Range page) = 0;
-  // Seals resident subpages likewise, and then copies them.
-  virtual Status seal_and_copy(Range run, std::byte* to) = 0;
+  // Seals resident subpages likewise, and then copies them. They have at most `access` now.
+  virtual Status seal_and_copy(Range run, Access access, std::byte* to) = 0;
   // For resident subpages, sealed or not.
   virtual Status reopen(Range run, Access access) = 0;
   virtual Status remove(Range run) = 0;
+  // A quicker way for many runs, where there is one. Returns how many, from the first, it removed.
+  virtual std::size_t remove_together(std::span<const Range>) { return 0; }
 
  protected:
   ~SubpageBackend() = default;

@@ -3,6 +3,7 @@
 #include <linux/mempolicy.h>
 #include <sys/auxv.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 
 #include <array>
 
@@ -71,6 +72,20 @@ long protect_with_key(Range range, int protection, int key) {
 }
 
 long advise(Range range, int advice) { return call(SYS_madvise, range.start, range.size, advice); }
+
+std::size_t advise_all(std::span<const Range> ranges, int advice) {
+  constexpr long kProcessMadvise = 440, kThisThread = -10000;  // which older headers lack
+  static_assert(sizeof(Range) == sizeof(iovec) &&
+                offsetof(Range, size) == offsetof(iovec, iov_len));
+  long bytes = call(kProcessMadvise, kThisThread, ranges.data(), ranges.size(), advice, 0);
+  std::size_t count = 0;
+  for (const Range& range : ranges) {
+    bytes -= static_cast<long>(range.size);
+    if (bytes < 0) break;
+    ++count;
+  }
+  return count;
+}
 
 long populate(Range range) {
   constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack

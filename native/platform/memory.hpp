@@ -5,6 +5,8 @@
 #include <sys/mman.h>
 #include <sys/types.h>
 
+#include <span>
+
 #include "platform/system.hpp"
 
 namespace ebbtide::sys {
@@ -38,6 +40,9 @@ long move_each(Range from, Address to, int flags = MREMAP_MAYMOVE | MREMAP_FIXED
 long protect(Range range, int protection);
 long protect_with_key(Range range, int protection, int key);
 long advise(Range range, int advice);
+// One call for all, which interrupts the other processors only once. Returns how many ranges, from
+// the first, have had the advice. That is none before Linux 6.15.
+std::size_t advise_all(std::span<const Range> ranges, int advice);
 // Faults every page in for writing. Fails before Linux 5.14.
 long populate(Range range);
 // The same for reading.

@@ -79,14 +79,33 @@ void SubpageTransfer::clear() {
 }
 
 Status SubpageTransfer::copy_resident() {
-  const auto is_resident = [](const SubpageBatch::Item& item) {
-    return item.home == Home::kMemory;
+  const auto access_of = [&](const SubpageBatch::Item& item) {
+    return item.home != Home::kMemory ? Access::kNone
+           : item.is_dirty            ? Access::kWrite
+                                      : Access::kRead;
   };
-  return batch_.for_each_run(is_resident, [&](std::span<SubpageBatch::Item> run) {
-    return is_resident(run[0])
-               ? subpages_.method().seal_and_copy(range_of(run), batch_.plain(run[0]))
+  return batch_.for_each_run(access_of, [&](std::span<SubpageBatch::Item> run) {
+    const Access access = access_of(run[0]);
+    return access != Access::kNone
+               ? subpages_.method().seal_and_copy(range_of(run), access, batch_.plain(run[0]))
                : Status{};
   });
+}
+
+Status SubpageTransfer::remove_all(std::size_t& removed) {
+  std::array<Range, SubpageBatch::kMaxItems> runs;
+  std::size_t count = 0;
+  EBBTIDE_TRY(batch_.for_each_run([](const SubpageBatch::Item&) { return true; },
+                                  [&](std::span<SubpageBatch::Item> run) {
+                                    runs[count++] = range_of(run);
+                                    return Status{};
+                                  }));
+  const std::size_t together = subpages_.method().remove_together({runs.data(), count});
+  for (std::size_t index = 0; index < count; ++index) {
+    if (index >= together) EBBTIDE_TRY(subpages_.method().remove(runs[index]));
+    removed += runs[index].size / subpages_.size();
+  }
+  return {};
 }
 
 }  // namespace ebbtide

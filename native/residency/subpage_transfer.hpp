@@ -64,6 +64,8 @@ class SubpageTransfer {
 
   // These two need no lock. The first seals the items that are in memory, and copies them.
   Status copy_resident();
+  // Takes the items out of memory. `removed` counts those, from the first, that have left.
+  Status remove_all(std::size_t& removed);
   Range range_of(std::span<const SubpageBatch::Item> run) const {
     return subpages_.range_of(run[0].id, run.size());
   }

@@ -63,7 +63,7 @@ Status GuardSubpages::install(Range run, const std::byte* from, Access access,
 
 Status GuardSubpages::seal(Range page) { return mapping(sys::set_guards(page)); }
 
-Status GuardSubpages::seal_and_copy(Range run, std::byte* to) {
+Status GuardSubpages::seal_and_copy(Range run, Access, std::byte* to) {
   EBBTIDE_TRY(check_ownership());
   EBBTIDE_TRY(seal(run));
   return whole_transfer(file_.read_at(to, run.size, position(run)), run);

@@ -24,7 +24,7 @@ class GuardSubpages final : public SubpageBackend {
   void close_page(Range page) override { static_cast<void>(free_memory(page)); }
   Status install(Range run, const std::byte* from, Access access, std::size_t& installed) override;
   Status seal(Range page) override;
-  Status seal_and_copy(Range run, std::byte* to) override;
+  Status seal_and_copy(Range run, Access access, std::byte* to) override;
   Status reopen(Range run, Access access) override;
   Status remove(Range run) override;
 

@@ -27,8 +27,8 @@ Status MappedSubpages::install(Range run, const std::byte* from, Access access,
   return status;
 }
 
-Status MappedSubpages::seal_and_copy(Range run, std::byte* to) {
-  EBBTIDE_TRY(reopen(run, Access::kRead));
+Status MappedSubpages::seal_and_copy(Range run, Access access, std::byte* to) {
+  if (access == Access::kWrite) EBBTIDE_TRY(reopen(run, Access::kRead));
   std::memcpy(to, bytes_at(run.start), run.size);
   return {};
 }

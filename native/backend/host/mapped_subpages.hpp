@@ -16,7 +16,7 @@ class MappedSubpages final : public SubpageBackend {
   Status open_page(Range) override { return {}; }
   Status install(Range run, const std::byte* from, Access access, std::size_t& installed) override;
   Status seal(Range page) override { return reopen(page, Access::kNone); }
-  Status seal_and_copy(Range run, std::byte* to) override;
+  Status seal_and_copy(Range run, Access access, std::byte* to) override;
   Status reopen(Range run, Access access) override;
   Status remove(Range run) override;
 

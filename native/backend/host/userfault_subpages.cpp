@@ -33,8 +33,8 @@ Status UserfaultSubpages::install(Range run, const std::byte* from, Access acces
   return {};
 }
 
-Status UserfaultSubpages::seal_and_copy(Range run, std::byte* to) {
-  EBBTIDE_TRY(seal(run));
+Status UserfaultSubpages::seal_and_copy(Range run, Access access, std::byte* to) {
+  if (access == Access::kWrite) EBBTIDE_TRY(seal(run));
   std::memcpy(to, bytes_at(run.start), run.size);
   return {};
 }
@@ -44,5 +44,9 @@ Status UserfaultSubpages::reopen(Range run, Access access) {
 }
 
 Status UserfaultSubpages::remove(Range run) { return mapping(sys::advise(run, MADV_DONTNEED)); }
+
+std::size_t UserfaultSubpages::remove_together(std::span<const Range> runs) {
+  return sys::advise_all(runs, MADV_DONTNEED);
+}
 
 }  // namespace ebbtide

@@ -20,9 +20,10 @@ class UserfaultSubpages final : public SubpageBackend {
   Status open_page(Range page) override;
   Status install(Range run, const std::byte* from, Access access, std::size_t& installed) override;
   Status seal(Range page) override { return reopen(page, Access::kRead); }
-  Status seal_and_copy(Range run, std::byte* to) override;
+  Status seal_and_copy(Range run, Access access, std::byte* to) override;
   Status reopen(Range run, Access access) override;
   Status remove(Range run) override;
+  std::size_t remove_together(std::span<const Range> runs) override;
 
  private:
   Descriptor& file_;
