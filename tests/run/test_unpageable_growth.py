@@ -166,11 +166,17 @@ def test_a_mapped_file_in_use_gets_room_beside_the_frames():
 
 def test_room_for_code_follows_major_faults_and_fades():
     room = CodeRoom(CacheMisses(5, 100), now=0)
-    assert room.update(CacheMisses(5, 900), now=0, max_bytes=1000) == 0
-    assert room.update(CacheMisses(6, 1700), now=0, max_bytes=1000) == 100
-    assert room.update(CacheMisses(6, 1700), now=60, max_bytes=1000) == 50
-    assert room.update(CacheMisses(9, 10**6), now=60, max_bytes=1000) == 1000
-    assert room.update(CacheMisses(9, 10**6), now=60, max_bytes=-5) == 0
+    assert room.update(CacheMisses(5, 900), 2000, now=0, max_bytes=1000) == 0
+    assert room.update(CacheMisses(6, 1700), 2000, now=0, max_bytes=1000) == 100
+    assert room.update(CacheMisses(6, 1700), 2000, now=60, max_bytes=1000) == 50
+    assert room.update(CacheMisses(9, 10**6), 2000, now=60, max_bytes=1000) == 1000
+    assert room.update(CacheMisses(9, 10**6), 2000, now=60, max_bytes=-5) == 0
+
+
+def test_room_that_no_mapped_file_fills_goes_back_within_seconds():
+    room = CodeRoom(CacheMisses(0, 0), now=0)
+    assert room.update(CacheMisses(1, 8000), 0, now=0, max_bytes=1000) == 1000
+    assert 85 < room.update(CacheMisses(1, 8000), 100, now=10, max_bytes=1000) < 100
 
 
 def test_a_paused_worker_gives_up_its_memory_and_stays_paused():

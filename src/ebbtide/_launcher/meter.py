@@ -124,7 +124,8 @@ class JobMeter:
             return 0
         frames = self._usable_bytes - self.unpageable_bytes + self._slack
         max_bytes = min(frames // 2, self._ledger.spill_capacity - self._ledger.live_bytes)
-        return self._code_room.update(self._cgroup.cache_misses(), time.monotonic(), max_bytes)
+        misses, mapped = self._cgroup.cache_misses(), self._cgroup.mapped_file_bytes()
+        return self._code_room.update(misses, mapped, time.monotonic(), max_bytes)
 
     def _publish(self, unseen: int) -> None:
         """With several processes, publishes the highest figure of the last second.

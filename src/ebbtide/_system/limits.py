@@ -49,6 +49,10 @@ class CgroupLimit:
         name = "shmem" if self.version == 2 else "total_shmem"
         return read_counter(self.directory / "memory.stat", name) or 0
 
+    def mapped_file_bytes(self) -> int:
+        name = "file_mapped" if self.version == 2 else "total_mapped_file"
+        return read_counter(self.directory / "memory.stat", name) or 0
+
     def cache_misses(self) -> CacheMisses:
         prefix = "" if self.version == 2 else "total_"
         # Before Linux 5.9 the count of refaults has the shorter name, and version 1 has none.
