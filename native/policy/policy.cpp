@@ -18,11 +18,12 @@ bool Policy::record_touch(Page& page, Address address, Access access, std::size_
   const EventKind kind = access == Access::kWrite ? EventKind::kWrite : EventKind::kRead;
   const bool was_planned = prediction.touched(kind, address, has_contents);
   if (page.queue() == Queue::kReady && page.backing.needs_transfer()) {
-    sparse_access.record_page_read(page, true);  // it was written for nothing
+    sparse_access.record_page_read(page, pages_.index(page), true);  // it was written for nothing
   } else if (needed_the_disk) {
     const bool was_read_ahead =
         page.has_frame() || page.is_busy() || page.queue() == Queue::kRequested;
-    sparse_access.record_page_read(page, is_sparse || !(was_planned || was_read_ahead));
+    sparse_access.record_page_read(page, pages_.index(page),
+                                   is_sparse || !(was_planned || was_read_ahead));
   }
   return was_planned;
 }

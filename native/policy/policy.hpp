@@ -8,6 +8,7 @@
 #include "policy/replacement.hpp"
 #include "policy/run_length.hpp"
 #include "policy/sparse_access.hpp"
+#include "policy/store_rent.hpp"
 #include "policy/store_share.hpp"
 #include "prediction/prediction.hpp"
 
@@ -48,6 +49,7 @@ class Policy {
   SparseAccess sparse_access;
   RunLength run_length;
   StoreShare store_share;
+  StoreRent store_rent;
 };
 
 }  // namespace ebbtide

@@ -25,7 +25,7 @@ struct ResidencyParts {
   ThreadGate gate{pages, frames, storage.disk(), account.ledger()};
   ForkShares shares{pages, policy, frames, storage, account};
   Subpages subpages{config, pages, storage.disk(), backend};
-  SubpageRoom room{config, pages, policy, frames, storage.disk(), subpages};
+  SubpageRoom room{config, pages, policy, frames, storage.disk(), subpages, account};
   BatchPool batches{pages, storage.disk(), subpages};
   PackingChoice packings;
   Splitter splitter{config, pages, policy, storage, backend, subpages, room, batches, packings};

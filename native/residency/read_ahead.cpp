@@ -34,7 +34,7 @@ void ReadAhead::request_run_after(const Page& page) {
     if (!is_worth_reading(pages_[index], page.history.is_read_through)) continue;
     if (unused_pages() > frames_.count() / 4 && !give_up_a_guess(kTouchesUntilWrong)) return;
     if (pages_[index].state() == State::kSplit && page.history.is_read_through) {
-      policy_.sparse_access.record_needless_split(pages_[index]);
+      policy_.sparse_access.record_needless_split(pages_[index], index);
     }
     request(pages_[index]);
   }

@@ -111,6 +111,8 @@ bool Reclaimer::needs_write_behind() const {
 }
 
 Status Reclaimer::write_behind(bool& progress) {
+  if (saver_.needs_sweep()) EBBTIDE_TRY(saver_.sweep(progress));
+  if (progress) return {};
   Status status;
   if (room_.should_yield() && needs_write_behind()) {
     status = saver_.shed(progress);

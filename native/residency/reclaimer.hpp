@@ -42,7 +42,9 @@ class Reclaimer {
 
   // Whether the I/O threads should evict now, so that later touches find a frame ready.
   bool needs_write_behind() const;
-  bool needs_subpages_written() const { return saver_.needs_write_behind(); }
+  bool needs_subpages_written() const {
+    return saver_.needs_write_behind() || saver_.needs_sweep();
+  }
   // One step of either.
   Status write_behind(bool& progress);
 

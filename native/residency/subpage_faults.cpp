@@ -23,7 +23,7 @@ Status SubpageFaults::serve(Page& page, Address address, Access access, Stride& 
     const SubpageLoader::Run run =
         loader_.choose_run(page, address, stride, rounds < kRoundsForFullRun ? SIZE_MAX : free);
     if (run.is_page_better || subpages_.table().entry(page.split_index).burst.is_dense()) {
-      policy_.sparse_access.record_wrong_split(page);
+      policy_.sparse_access.record_wrong_split(page, pages_.index(page));
       return {};
     }
     if (loader_.is_too_fine(stride, run) && SparseAccess::may_join_for_fine_walk(page)) return {};

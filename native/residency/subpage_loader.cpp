@@ -192,8 +192,10 @@ void SubpageLoader::record_miss(SubpageId id, Run run) {
   SplitPage& entry = subpages_.table().entry_of(id);
   entry.used_at = policy_.replacement.clock();
   entry.was_used = true;
+  entry.is_idle = false;
   entry.burst.record_miss(subpages_.count_miss(), entry.used_at);
   policy_.sparse_access.record_subpage_read(
+      entry.page,
       {run.count, run.continues_earlier,
        static_cast<double>(entry.resident) / static_cast<double>(subpages_.table().per_page())});
   const Subpage& subpage = subpages_.table()[id];

@@ -120,4 +120,14 @@ StoreUse SubpageRoom::store_use() const {
   return {max_frames() * pages_.page_size(), subpages_.store().bytes(), disk_.claimed_bytes()};
 }
 
+bool SubpageRoom::is_sweep_due() const {
+  const CompressedStore& store = subpages_.store();
+  return store.bytes() >= pages_.page_size() &&
+         policy_.store_rent.is_due({account_.ledger().totals().stall_nanoseconds,
+                                    disk_.claimed_bytes(),
+                                    static_cast<double>(store.entries() * subpages_.size()) /
+                                        static_cast<double>(store.bytes()),
+                                    disk_.speed().nanoseconds_per_byte()});
+}
+
 }  // namespace ebbtide

@@ -14,13 +14,14 @@ namespace ebbtide {
 class SubpageRoom {
  public:
   SubpageRoom(const ResidencyConfig& config, Pages& pages, Policy& policy, Frames& frames,
-              DiskTier& disk, Subpages& subpages)
+              DiskTier& disk, Subpages& subpages, Account& account)
       : config_(config),
         pages_(pages),
         policy_(policy),
         frames_(frames),
         disk_(disk),
-        subpages_(subpages) {}
+        subpages_(subpages),
+        account_(account) {}
   const char* check() const { return spare_bytes() >= 0 ? nullptr : "a subpage is not paid for"; }
 
   // How many more may be loaded now.
@@ -47,6 +48,11 @@ class SubpageRoom {
   // How far the store is below its share. It is negative if the store is over it.
   std::int64_t store_bytes_left() const;
   StoreUse store_use() const;
+  // Whether the store's idle contents should now go to the disk.
+  bool is_sweep_due() const;
+  void begin_sweep() {
+    policy_.store_rent.start_anew(account_.ledger().totals().stall_nanoseconds);
+  }
 
  private:
   std::size_t bytes_each() const { return subpages_.size() + subpages_.traits().overhead_bytes; }
@@ -63,6 +69,7 @@ class SubpageRoom {
   Frames& frames_;
   DiskTier& disk_;
   Subpages& subpages_;
+  Account& account_;
 };
 
 }  // namespace ebbtide

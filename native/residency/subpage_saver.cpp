@@ -125,23 +125,42 @@ Status SubpageSaver::save_and_remove(SubpageTransfer& transfer, SubpageBatch& ba
     if (plan.needs_copy) batch.choose_home(item, plan.packing);
   }
   EBBTIDE_TRY(batch.write(false));
-  return batch.for_each_run([](const Item&) { return true; },
-                            [&](std::span<Item> run) {
-                              EBBTIDE_TRY(subpages_.method().remove(transfer.range_of(run)));
-                              removed += run.size();
-                              return Status{};
-                            });
+  return transfer.remove_all(removed);
+}
+
+Status SubpageSaver::sweep(bool& progress) {
+  SubpageTable& table = subpages_.table();
+  if (left_to_sweep_ == 0) {
+    room_.begin_sweep();
+    left_to_sweep_ = table.splits_ever();
+  }
+  for (; left_to_sweep_ != 0; --left_to_sweep_) {
+    const Split split = left_to_sweep_ - 1;
+    const Page* page = subpages_.page_with(split);
+    SplitPage& entry = table.entry(split);
+    if (page != nullptr && std::exchange(entry.is_idle, true) && entry.stored != 0 &&
+        Pages::can_share(*page)) {
+      const Status status = spill_from(split, progress);
+      if (!status.ok()) left_to_sweep_ = 0;
+      room_.release_surplus();
+      return status;
+    }
+  }
+  return {};
+}
+
+Status SubpageSaver::spill(bool& progress) {
+  const std::optional<Split> split = is_spilling_ ? std::nullopt : choose_to_spill();
+  return split ? spill_from(*split, progress) : Status{};
 }
 
 // The store gives up one page's subpages at a time, so that neighbours are written together.
-Status SubpageSaver::spill(bool& progress) {
-  const std::optional<Split> split = is_spilling_ ? std::nullopt : choose_to_spill();
-  if (!split) return {};
+Status SubpageSaver::spill_from(Split split, bool& progress) {
   SubpageBatch* batch = batches_.take_for_saving();
   if (batch == nullptr) return {};
   SubpageTable& table = subpages_.table();
   SubpageTransfer transfer(batches_, *batch, pages_, subpages_, true);
-  for (SubpageId id = table.first_id(*split); id != table.first_id(*split + 1); ++id) {
+  for (SubpageId id = table.first_id(split); id != table.first_id(split + 1); ++id) {
     if (table[id].home != Home::kStore || table[id].is_in_transit) continue;
     progress = true;
     if (!table[id].is_dirty) {

@@ -29,6 +29,12 @@ class SubpageSaver {
   Status make_room(bool& progress);
   // Whether the I/O threads should do that now, so that later misses find room.
   bool needs_write_behind() const;
+  bool needs_sweep() const {
+    return !is_spilling_ && (left_to_sweep_ != 0 || room_.is_sweep_due());
+  }
+  // One step in writing out the stored subpages of pages that have had no miss since the last
+  // sweep.
+  Status sweep(bool& progress);
   // One step towards releasing a subpage frame.
   Status shed(bool& progress);
   // One step towards fewer mappings.
@@ -50,6 +56,7 @@ class SubpageSaver {
   Status save_and_remove(SubpageTransfer& transfer, SubpageBatch& batch, Plans& plans,
                          PackingGoal goal, std::size_t& removed);
   Status spill(bool& progress);
+  Status spill_from(Split split, bool& progress);
   std::optional<Split> choose_to_spill();
   Status write_out(SubpageTransfer& transfer, SubpageBatch& batch);
   Status flush(Page& page);
@@ -63,6 +70,7 @@ class SubpageSaver {
   std::size_t leaving_ = 0;  // subpages that are being evicted
   bool is_spilling_ = false;
   Split hand_ = 0;  // goes round the split pages
+  Split left_to_sweep_ = 0;
 };
 
 }  // namespace ebbtide

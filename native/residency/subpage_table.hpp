@@ -23,6 +23,7 @@ struct SplitPage {
   bool is_used_whole;              // its next miss joins it
   bool is_writable;                // for a backend that opens whole pages
   bool was_used;                   // since the store last looked at it for a victim
+  bool is_idle;                    // it has had no miss since the last sweep of the store
 };
 
 struct Subpage {

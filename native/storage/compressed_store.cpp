@@ -29,6 +29,7 @@ CompressedStore::Place CompressedStore::add(Entry entry) {
   std::memcpy(to, &header, sizeof header);
   std::memcpy(to + sizeof header, entry.bytes.data(), header.size);
   bytes_ += units * unit_;
+  ++entries_;
   return place;
 }
 
@@ -42,6 +43,7 @@ std::optional<std::uint32_t> CompressedStore::remove(Place place) {
   Stack& stack = stacks_[units];
   stack.used_units -= units;
   bytes_ -= units * unit_;
+  --entries_;
   const Place last = stack.top * kUnitsPerSlab + stack.used_units;
   if (last != place) std::memcpy(&memory_[place * unit_], &memory_[last * unit_], units * unit_);
   if (stack.used_units == 0) {

@@ -28,6 +28,7 @@ class CompressedStore {
   [[nodiscard]] bool open(std::size_t subpage_size, std::size_t max_bytes);
   // The memory that the entries take, without the unused ends of the last slabs.
   std::size_t bytes() const { return bytes_; }
+  std::size_t entries() const { return entries_; }
   // Keeping a larger entry would save too little.
   std::size_t largest_entry() const { return kSizes * unit_ - sizeof(Header); }
 
@@ -71,7 +72,7 @@ class CompressedStore {
   // These keep their memory, since the store often shrinks and grows by a little.
   std::array<std::uint32_t, 8> warm_{};
   std::size_t warm_count_ = 0;
-  std::size_t bytes_ = 0;
+  std::size_t bytes_ = 0, entries_ = 0;
 };
 
 }  // namespace ebbtide

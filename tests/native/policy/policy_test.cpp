@@ -2,6 +2,7 @@
 #include "policy/miss_burst.hpp"
 #include "policy/run_length.hpp"
 #include "policy/solo_trial.hpp"
+#include "policy/store_rent.hpp"
 #include "policy/store_share.hpp"
 #include "policy/stride.hpp"
 #include "support/parts.hpp"
@@ -114,6 +115,23 @@ TEST_CASE("the store's share follows what it saves") {
   CHECK(settled_limit(10, -20) <= 1 * kMiB);
 }
 
+TEST_CASE("idle contents stay longer in the store if the disk is slower, or they take less room") {
+  const auto seconds_until_due = [](double ratio, double nanoseconds_per_byte) {
+    StoreRent rent;
+    rent.start_anew(7 * sys::kSecond);
+    int seconds = 0;
+    while (seconds < 1000 && !rent.is_due({(7 + seconds) * sys::kSecond, 1'000'000'000, ratio,
+                                           nanoseconds_per_byte})) {
+      ++seconds;
+    }
+    return seconds;
+  };
+  CHECK(seconds_until_due(4, 0.5) == 4);
+  CHECK(seconds_until_due(8, 0.5) == 8);
+  CHECK(seconds_until_due(4, 8) == 64);
+  CHECK(seconds_until_due(4, 0) == 1000);  // the disk has not been measured yet
+}
+
 TEST_CASE("a page is dense if it takes many of the recent misses") {
   const auto becomes_dense = [](std::uint32_t misses_apart, std::uint32_t touches_apart) {
     MissBurst burst;
@@ -206,11 +224,11 @@ TEST_CASE("threads that do not fit alone spend little of their time in trials") 
 }
 
 // How many of 256 pages that keep being read are marked for a split.
-int count_splits(SparseAccess& access) {
+int count_splits(SparseAccess& access, PageIndex near = 0) {
   int splits = 0;
   for (int index = 0; index < 256; ++index) {
     Page page{};
-    for (int read = 0; read < 2; ++read) access.record_page_read(page, false);
+    for (int read = 0; read < 2; ++read) access.record_page_read(page, near, false);
     splits += page.history.should_split ? 1 : 0;
   }
   return splits;
@@ -220,11 +238,15 @@ TEST_CASE("scattered misses make splits frequent, and streams through split page
   SparseAccess access;
   const auto miss_often = [&](std::size_t subpages, double resident_share) {
     for (int miss = 0; miss < 100; ++miss) {
-      access.record_subpage_read({subpages, false, resident_share});
+      access.record_subpage_read(0, {subpages, false, resident_share});
     }
   };
   miss_often(1, 0.01);
   CHECK(count_splits(access) == 256);
+  SUBCASE("pages elsewhere are split no more often than before") {
+    SparseAccess untaught;
+    CHECK(count_splits(access, 1000) == count_splits(untaught));
+  }
   SUBCASE("single misses in a full page") {
     miss_often(1, 0.7);
     CHECK(count_splits(access) == 256);
@@ -243,7 +265,7 @@ TEST_CASE("scattered misses make splits frequent, and streams through split page
     for (int join = 0; join < 8; ++join) {
       Page page{};
       page.history.should_split = true;
-      access.record_needless_split(page);
+      access.record_needless_split(page, 0);
     }
     CHECK(count_splits(access) == 1);
   }
