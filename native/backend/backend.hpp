@@ -42,6 +42,14 @@ class Backend {
   // Makes a read-only kernel mapping writable, so that the kernel alone looks after it.
   virtual Status hand_to_kernel(Range range) = 0;
 
+  // While a batch is open, attach() and park() may leave work undone, to do it for many pages at
+  // once. An attached page is then sure to be accessible only after an end that has succeeded. The
+  // lock may be released in a batch, so batches can overlap.
+  virtual void begin_batch() {}
+  virtual Status end_batch() { return {}; }
+  // If so, free pages keep their frames for their next blocks while the budget has room for more.
+  virtual bool moves_frames_slowly() const { return false; }
+
   // Readies a parked frame to be filled, with zeros if `zeroed`.
   virtual Status prepare(Frame frame, bool zeroed) = 0;
   // A parked frame as host memory, for direct I/O; null if the host cannot address it.

@@ -53,6 +53,8 @@ class Driver {
   virtual std::string describe(Status status) = 0;
   // Says whether the failure means that the device has no memory left.
   virtual bool is_out_of_memory(Status) { return false; }
+  // Lets another device of the same kind, given by its index, reach the pinned pages of this one.
+  virtual Status admit_peer(int) { return {Failure::kMapping}; }
 
   // The memory is page-aligned, and page-locked where copies need that.
   virtual Status allocate_host(std::size_t size, std::byte*& memory) = 0;

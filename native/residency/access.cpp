@@ -140,9 +140,11 @@ Status Residency::pin(std::span<const PinRequest> requests, std::size_t limit) {
                    Use::kDense);
       if (page.has_frame() && !page.is_busy()) pages.enqueue(page, Queue::kPinned);
     });
+    backend.begin_batch();
     for_each_page([&](Page& page, const PinRequest& request) {
       if (status.ok()) status = loader.make_accessible(page, request.access);
     });
+    if (const Status ended = backend.end_batch(); status.ok()) status = ended;
     if (reclaimer.needs_write_behind()) io_signal.wake_one();
   }
   if (!status.ok()) {

@@ -23,7 +23,9 @@ Status Residency::zero(Range range) {
     EBBTIDE_TRY(zero_without_loading(page, part, is_done));
     if (is_done) continue;
     pages.add_pin(page);
+    backend.begin_batch();  // another thread's batch may have left the page without access
     Status status = loader.make_accessible(page, Access::kWrite);
+    if (const Status ended = backend.end_batch(); status.ok()) status = ended;
     if (status.ok()) {
       const Unlocked unlocked(pages.lock());
       status = backend.clear(part);
@@ -116,12 +118,16 @@ Status Residency::offload(Range range) {
     if (can_go(page) && page.is_dirty()) pages.enqueue(page, Queue::kOffloading);
   }
   if (pages.size(Queue::kOffloading) > 1) io_signal.wake_one();
+  Status status;
+  backend.begin_batch();
   for (Page& page : pages.under(range)) {
     pages.wait_until_usable(page);
-    if (can_go(page) && page.queue() != Queue::kReady) EBBTIDE_TRY(evictor.evict(page));
+    if (can_go(page) && page.queue() != Queue::kReady) status = evictor.evict(page);
+    if (!status.ok()) break;
     if (page.queue() == Queue::kReady) frames.keep_idle(pages.take_frame(page));
   }
-  return {};
+  const Status ended = backend.end_batch();
+  return status.ok() ? ended : status;
 }
 
 void Residency::offload_all() {

@@ -45,6 +45,10 @@ Status Reclaimer::obtain_frame(Frame& frame) {
 // Evicts nothing.
 std::optional<Frame> Reclaimer::find_frame(int full_disk_rounds) {
   const bool is_below_floor = frames_.evictable() < frames_.floor();
+  if (backend_.moves_frames_slowly() && frames_.allowance() > 0) {
+    if (const std::optional<Frame> idle = frames_.take_idle()) return idle;
+    if (const std::optional<Frame> created = frames_.try_create()) return created;
+  }
   if (const std::optional<Frame> spare = evictor_.take_spare_frame()) return spare;
   if (const std::optional<Frame> created = frames_.try_create()) return created;
   // With the disk full, any room in the job will do. If there is none, unpageable memory has grown

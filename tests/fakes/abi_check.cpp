@@ -79,6 +79,7 @@ void check_functions() {
   SAME_FUNCTION(count_devices, cuDeviceGetCount);
   SAME_FUNCTION(get_device, cuDeviceGet);
   SAME_FUNCTION(get_attribute, cuDeviceGetAttribute);
+  SAME_FUNCTION(can_reach, cuDeviceCanAccessPeer);
   SAME_FUNCTION(retain_context, cuDevicePrimaryCtxRetain);
   SAME_FUNCTION(release_context, cuDevicePrimaryCtxRelease);
   SAME_FUNCTION(push_context, cuCtxPushCurrent);

@@ -1,6 +1,8 @@
 // A strict libcuda.so.1. It is written against NVIDIA's own header, not ebbtide's declarations.
 #include <cuda.h>
 
+#include <span>
+
 #include "machine.hpp"
 
 using fake::machine;
@@ -82,6 +84,10 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
   require(attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, "which attribute?");
   return call([&] { *value = machine["virtual_memory"]; });
+}
+
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  return call([&] { *can = device != peer && machine["has_peers"] != 0; });
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
@@ -172,17 +178,25 @@ CUresult cuMemMap(CUdeviceptr start, size_t size, size_t offset,
 CUresult cuMemSetAccess(CUdeviceptr start, size_t size, const CUmemAccessDesc* access,
                         size_t count) {
   return fallible([&] {
-    require(count == 1 && access->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
-                access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-            "the access is wrong");
-    machine.permit(start, size, access->location.id);
+    require(count != 0, "access is set for no device");
+    ++machine["grants"];
+    for (const CUmemAccessDesc& each : std::span(access, count)) {
+      require(each.location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+                  each.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+              "the access is wrong");
+      machine.permit(start, size, each.location.id);
+    }
   });
 }
 
+// One call may cover several neighbouring mappings, as in NVIDIA's samples.
 CUresult cuMemUnmap(CUdeviceptr start, size_t size) {
   return call([&] {
     current_device();
-    require(machine.unmap(start) == size, "only a whole mapping can be unmapped");
+    ++machine["unmaps"];
+    size_t done = machine.unmap(start);
+    while (done < size) done += machine.unmap(start + done);
+    require(done == size, "only a whole mapping can be unmapped");
   });
 }
 

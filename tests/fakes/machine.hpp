@@ -4,6 +4,7 @@
 //  - New memory holds noise, and the host cannot touch device memory.
 //  - Memory cannot be unmapped or freed while queued work uses it, and two streams cannot use the
 //    same bytes, one of them writing, unless an event orders them.
+//  - A device, its peers included, reaches only the mappings to which it has been granted access.
 // Tests steer it through the fake_* functions at the end.
 #pragma once
 
@@ -56,7 +57,7 @@ struct Memory {
 
 struct Mapping {
   Memory* memory;
-  bool accessible;
+  unsigned readers = 0;  // a bit for each device that has been granted access
 };
 
 struct Reservation {
@@ -68,6 +69,7 @@ struct Reservation {
 struct ByteRange {
   char* bytes;
   std::size_t size;
+  Address mapping = 0;  // where the mapping through which it is reached starts
 };
 using ByteRanges = std::vector<ByteRange>;
 
@@ -107,6 +109,7 @@ class Machine {
                                           {"capacity", 1L << 30},
                                           {"granularity", 2L << 20},
                                           {"virtual_memory", 1},
+                                          {"has_peers", 1},
                                           {"polls_to_finish", 3},
                                           {"host_runs_kernels", 0},
                                           {"calls_until_failure", 0},
@@ -118,6 +121,10 @@ class Machine {
                                           {"bytes", 0},
                                           {"peak_bytes", 0},
                                           {"creations", 0},
+                                          {"maps", 0},
+                                          {"grants", 0},
+                                          {"unmaps", 0},
+                                          {"configured", 0},
                                           {"copied_bytes", 0},
                                           {"released_bytes", 0},
                                           {"pageable_copies", 0},
@@ -198,17 +205,20 @@ class Machine {
     require(mapping_at(start) == mappings_.end() &&
                 mappings_.lower_bound(start) == mappings_.lower_bound(start + size),
             "the range is mapped already");
-    mappings_[start] = {&memory, false};
+    mappings_[start] = {&memory};
+    ++(*this)["maps"];
     ++memory.mappings;
   }
 
   void permit(Address start, std::size_t size, int device) {
+    require(size != 0, "access is set on whole mappings");
     for (Address at = start; at != start + size;) {
       const auto found = mappings_.find(at);
       require(found != mappings_.end(), "access is set on whole mappings");
       Mapping& mapping = found->second;
-      require(mapping.memory->device == device, "access is set for the wrong device");
-      mapping.accessible = true;
+      require(mapping.memory->device == device || (*this)["has_peers"] != 0,
+              "access is set for a device that is no peer");
+      mapping.readers |= 1U << device;
       if ((*this)["host_runs_kernels"] != 0) {
         require(mremap(mapping.memory->bytes, 0, mapping.memory->size,
                        MREMAP_MAYMOVE | MREMAP_FIXED, at) != MAP_FAILED,
@@ -223,7 +233,8 @@ class Machine {
     const auto found = mappings_.find(start);
     require(found != mappings_.end(), "only a whole mapping can be unmapped");
     Memory& memory = *found->second.memory;
-    require(!is_in_flight({memory.bytes, memory.size}), "memory in flight is unmapped");
+    require(!is_in_flight([&](const ByteRange& used) { return used.mapping == start; }),
+            "memory in flight is unmapped");
     if ((*this)["host_runs_kernels"] != 0) map_inaccessible(start, memory.size);
     --memory.mappings;
     mappings_.erase(found);
@@ -243,7 +254,9 @@ class Machine {
   void free_host(void* start) {
     const auto found = pinned_.find(static_cast<char*>(start));
     require(found != pinned_.end(), "this is not the start of pinned host memory");
-    require(!is_in_flight({found->first, found->second}), "host memory in flight is freed");
+    const ByteRanges freed{{found->first, found->second}};
+    require(!is_in_flight([&](const ByteRange& used) { return overlap({used}, freed); }),
+            "host memory in flight is freed");
     std::free(found->first - 64);
     pinned_.erase(found);
     --(*this)["objects"];
@@ -254,11 +267,12 @@ class Machine {
     for (const Address end = start + size; start != end; start += ranges.back().size) {
       const auto found = mapping_at(start);
       require(found != mappings_.end(), "unmapped memory is touched");
-      require(found->second.accessible, "memory is touched before its access is set");
+      require((found->second.readers >> stream.device & 1) != 0,
+              "memory is touched by a device that has not been granted access");
       const Memory& memory = *found->second.memory;
-      require(memory.device == stream.device, "another device's memory is touched");
       const std::size_t offset = start - found->first;
-      ranges.push_back({memory.bytes + offset, std::min(end - start, memory.size - offset)});
+      ranges.push_back(
+          {memory.bytes + offset, std::min(end - start, memory.size - offset), found->first});
     }
     return ranges;
   }
@@ -378,10 +392,12 @@ class Machine {
     return false;
   }
 
-  bool is_in_flight(ByteRange range) const {
+  template <class Matches>  // bool(const ByteRange&)
+  bool is_in_flight(Matches matches) const {
     for (const Stream& stream : streams_) {
       for (const Work& work : stream.queue) {
-        if (overlap({range}, work.to) || overlap({range}, work.from)) return true;
+        if (std::ranges::any_of(work.to, matches) || std::ranges::any_of(work.from, matches))
+          return true;
       }
     }
     return false;

@@ -176,6 +176,39 @@ def test_paging_reuses_its_handles_and_copies_through_page_locked_memory(kind):
     assert with_fake(kind, cycling, kind) == (4, 0)
 
 
+def calls_for_a_large_pin(fake):
+    with ebbtide.Device("cuda", budget=16 * PAGE, page_size=PAGE) as device:
+        first, second = device.allocate(16 * PAGE), device.allocate(16 * PAGE)
+        device.pin(write=[first]).release()
+        calls = [(fake["maps"], fake["grants"], fake["unmaps"])]
+        first.free()
+        device.pin(write=[second]).release()
+        calls.append((fake["maps"], fake["grants"], fake["unmaps"]))
+        second.offload()
+        return calls, fake["unmaps"]
+
+
+def test_neighbouring_pages_get_access_and_are_unmapped_in_one_call():
+    assert with_fake("cuda", calls_for_a_large_pin) == ([(16, 1, 0), (32, 2, 1)], 2)
+
+
+def maps_in_each_step(fake, kind):
+    """The two blocks never need memory together, but lie at different addresses."""
+    with ebbtide.Device(kind, budget=16 * PAGE, page_size=PAGE) as device:
+        maps = []
+        for _ in range(3):
+            for buffer in [device.allocate(4 * PAGE - 512) for _ in range(2)]:
+                device.pin(write=[buffer]).release()
+                buffer.free()
+            maps.append(fake["maps"] - sum(maps))
+        return maps
+
+
+@each_vendor
+def test_a_repeating_program_that_fits_its_budget_stops_mapping(kind):
+    assert with_fake(kind, maps_in_each_step, kind) == [8, 0, 0]
+
+
 def on_a_full_device(fake, kind):
     with ebbtide.Device(kind, budget=8 * PAGE) as device:
         fake["capacity"] = 3 * PAGE

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 
 #include "backend/driver.hpp"
@@ -30,18 +31,31 @@ class Accelerator {
   virtual DriverTraits traits() const = 0;
   // Says whether physical memory may be mapped at two addresses at once.
   virtual bool can_alias() const = 0;
+  // Says whether one call may unmap several neighbouring mappings. This implies can_alias().
+  virtual bool can_batch() const = 0;
+  // Says whether the device with that index can be granted access to this one's memory.
+  virtual bool is_reachable_from(int peer) const = 0;
 
   virtual Status granularity(std::size_t& bytes) = 0;
   virtual Status capacity(std::size_t& free_bytes, std::size_t& total_bytes) = 0;
 
-  // Sizes and addresses are multiples of the granularity. Memory is mapped whole, for reading and
-  // writing, and unmapped whole. Unmapping does not wait for work that uses the memory.
+  // Sizes and addresses are multiples of the granularity. Memory is mapped whole and unmapped
+  // whole. Unmapping does not wait for work that uses the memory.
   virtual Status reserve(std::size_t size, Address& start) = 0;
   virtual void unreserve(Range range) = 0;
   virtual Status create(std::size_t size, Physical& memory) = 0;
   virtual void release(Physical memory) = 0;
   virtual Status map(Range range, Physical memory) = 0;
   virtual Status unmap(Range range) = 0;
+  // Lets this device and its peers read and write one or more whole mappings. Each new one needs
+  // it.
+  virtual Status grant_access(Range range, std::span<const int> peers) = 0;
+  Status map_with_access(Range range, Physical memory, std::span<const int> peers = {}) {
+    EBBTIDE_TRY(map(range, memory));
+    const Status granted = grant_access(range, peers);
+    if (!granted.ok()) static_cast<void>(unmap(range));
+    return granted;
+  }
 
   // The memory is page-locked.
   virtual Status allocate_host(std::size_t size, Address& start) = 0;

@@ -6,9 +6,7 @@ namespace ebbtide {
 
 AcceleratorBackend::~AcceleratorBackend() {
   if (reserved_.empty()) return;
-  for (Address page = space().start; page != space().end(); page += page_size()) {
-    static_cast<void>(vacate(page));
-  }
+  mappings_.unmap_all();
   for (Frame frame = 0; frame != frames_.size(); ++frame) {
     if (frames_[frame].exists) destroy_frame(frame);
   }
@@ -16,12 +14,14 @@ AcceleratorBackend::~AcceleratorBackend() {
 }
 
 Status AcceleratorBackend::open(const MemoryPlan& plan) {
-  if (!mapped_.grow(plan.space_bytes / plan.page_size) || !frames_.grow(plan.max_frames)) {
-    return {Failure::kMapping, ENOMEM};
-  }
+  if (!frames_.grow(plan.max_frames)) return {Failure::kMapping, ENOMEM};
   // One extra page is the gap after the space, and another lets the space start on a page boundary.
   Range whole{0, plan.space_bytes + (plan.max_frames + 2) * plan.page_size};
   EBBTIDE_TRY(accelerator_.reserve(whole.size, whole.start));
+  if (!mappings_.open({round_up(whole.start, plan.page_size), plan.space_bytes}, plan.page_size)) {
+    accelerator_.unreserve(whole);
+    return {Failure::kMapping, ENOMEM};
+  }
   reserved_ = whole;
   open_space(plan, whole);
   return {};
@@ -41,6 +41,7 @@ Status AcceleratorBackend::create_frame(Frame& frame) {
 
 void AcceleratorBackend::destroy_frame(Frame frame) {
   assert(frames_[frame].exists);
+  static_cast<void>(mappings_.finish_unmapping());
   static_cast<void>(unmap_for_copies(frame));
   accelerator_.release(frames_[frame].memory);
   frames_[frame].exists = false;
@@ -51,16 +52,7 @@ void AcceleratorBackend::destroy_frame(Frame frame) {
 Status AcceleratorBackend::attach(Frame frame, Address page, Access) {
   assert(frames_[frame].exists && space().contains(page));
   if (!accelerator_.can_alias()) EBBTIDE_TRY(unmap_for_copies(frame));
-  EBBTIDE_TRY(accelerator_.map({page, page_size()}, frames_[frame].memory));
-  is_mapped(page) = true;
-  return {};
-}
-
-Status AcceleratorBackend::vacate(Address page) {
-  if (!is_mapped(page)) return {};
-  EBBTIDE_TRY(accelerator_.unmap({page, page_size()}));
-  is_mapped(page) = false;
-  return {};
+  return mappings_.map(page, frames_[frame].memory);
 }
 
 Status AcceleratorBackend::prepare(Frame frame, bool zeroed) {
@@ -83,7 +75,8 @@ Status AcceleratorBackend::copy_out(Frame frame, std::size_t offset, std::byte* 
 
 Status AcceleratorBackend::map_for_copies(Frame frame) {
   if (frames_[frame].is_mapped_for_copies) return {};
-  EBBTIDE_TRY(accelerator_.map({parking_address(frame), page_size()}, frames_[frame].memory));
+  const Range parking{parking_address(frame), page_size()};
+  EBBTIDE_TRY(accelerator_.map_with_access(parking, frames_[frame].memory));
   frames_[frame].is_mapped_for_copies = true;
   return {};
 }

@@ -35,6 +35,7 @@ class AcceleratorDriver final : public Driver {
   bool is_out_of_memory(Status status) override {
     return status.failure == Failure::kDriver && accelerator_->is_out_of_memory(status);
   }
+  Status admit_peer(int index) override { return backend_.admit_peer(index); }
 
   Status allocate_host(std::size_t size, std::byte*& memory) override {
     return transfers_.allocate_host(size, memory);

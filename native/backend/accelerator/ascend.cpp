@@ -36,6 +36,8 @@ class Ascend final : public Accelerator {
   // Kernels may touch 32 bytes past a tensor.
   DriverTraits traits() const override { return {.padding = 32}; }
   bool can_alias() const override { return false; }
+  bool can_batch() const override { return false; }
+  bool is_reachable_from(int) const override { return false; }
 
   Status granularity(std::size_t& bytes) override {
     // Older releases cannot be asked. This is their documented size for huge pages.
@@ -59,6 +61,7 @@ class Ascend final : public Accelerator {
     return call(api_.map, bytes_at(range.start), range.size, 0, bytes_at(memory), 0);
   }
   Status unmap(Range range) override { return call(api_.unmap, bytes_at(range.start)); }
+  Status grant_access(Range, std::span<const int>) override { return {}; }  // mapping grants it
 
   Status allocate_host(std::size_t size, Address& start) override {
     return call_for_pointer(start, api_.allocate_host, size);

@@ -39,6 +39,11 @@ class Cuda final : public Accelerator {
   }
   DriverTraits traits() const override { return {.dlpack_device_type = 2}; }
   bool can_alias() const override { return true; }
+  bool can_batch() const override { return true; }
+  bool is_reachable_from(int peer) const override {
+    int is_reachable = 0;
+    return api_.can_reach(&is_reachable, peer, device_).ok() && is_reachable != 0;
+  }
 
   Status granularity(std::size_t& bytes) override {
     return call(api_.granularity, &bytes, &properties_, cuda::kMinimumGranularity);
@@ -56,11 +61,13 @@ class Cuda final : public Accelerator {
   }
   void release(Physical memory) override { call_unchecked(api_.release, memory); }
   Status map(Range range, Physical memory) override {
-    EBBTIDE_TRY(call(api_.map, range.start, range.size, 0, memory, 0));
-    const cuda::Permission permission{properties_.location};
-    const Status permitted = call(api_.permit, range.start, range.size, &permission, 1);
-    if (!permitted.ok()) call_unchecked(api_.unmap, range.start, range.size);
-    return permitted;
+    return call(api_.map, range.start, range.size, 0, memory, 0);
+  }
+  // Enabling peer access for a context, as the frameworks do, does not cover mapped memory.
+  Status grant_access(Range range, std::span<const int> peers) override {
+    std::vector<cuda::Permission> permissions{{properties_.location}};
+    for (const int peer : peers) permissions.push_back({{.id = peer}});
+    return call(api_.permit, range.start, range.size, permissions.data(), permissions.size());
   }
   Status unmap(Range range) override { return call(api_.unmap, range.start, range.size); }
 

@@ -55,6 +55,7 @@ struct Api {
   Function<int*> count_devices{library, "cuDeviceGetCount"};
   Function<int*, int> get_device{library, "cuDeviceGet"};
   Function<int*, int, int> get_attribute{library, "cuDeviceGetAttribute"};
+  Function<int*, int, int> can_reach{library, "cuDeviceCanAccessPeer"};
   Function<Handle*, int> retain_context{library, "cuDevicePrimaryCtxRetain"};
   Function<int> release_context{library, "cuDevicePrimaryCtxRelease_v2"};
   Function<Handle> push_context{library, "cuCtxPushCurrent_v2"};
