@@ -40,6 +40,7 @@ SCENE(drivers) {
   REGISTERS((int)CALL("cuMemHostRegister_v2", start, size, 0) == 0);
   REGISTERS((int)CALL("hipHostRegister", start, size, 0) == 0);
   REGISTERS((int)CALL("aclrtHostRegister", start, size, 0, NULL) == 0);
+  REGISTERS((int)CALL("aclrtHostRegisterV2", start, size, 0) == 0);
   REGISTERS(CALL("ibv_reg_mr", NULL, start, size, 0) == (long)start);
   REGISTERS((int)CALL("io_uring_register_buffers", NULL, &(struct iovec){start, size}, 1) == 0);
 

@@ -10,6 +10,7 @@ int cudaHostRegister(void* start, size_t size, unsigned flags) { return note(sta
 int cuMemHostRegister_v2(void* start, size_t size, unsigned flags) { return note(start); }
 int hipHostRegister(void* start, size_t size, unsigned flags) { return note(start); }
 int aclrtHostRegister(void* start, size_t size, int type, void** mapped) { return note(start); }
+int aclrtHostRegisterV2(void* start, size_t size, unsigned flags) { return note(start); }
 void* ibv_reg_mr(void* domain, void* start, size_t size, int access) { return note(start), start; }
 int io_uring_queue_init(unsigned entries, void* ring, unsigned flags) { return 0; }
 int io_uring_register_buffers(void* ring, void* const* buffers, unsigned count) {

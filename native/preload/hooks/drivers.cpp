@@ -49,6 +49,7 @@ bool may_use_ring() { return may_use("io_uring", ENOSYS); }
   X(cuMemHostRegister_v2, wire_words(a, b, call), 2)          \
   X(hipHostRegister, wire_words(a, b, call), 2)               \
   X(aclrtHostRegister, wire_words(a, b, call), 207001)        \
+  X(aclrtHostRegisterV2, wire_words(a, b, call), 207001)      \
   X(ibv_reg_mr, wire_words(b, c, call), 0)                    \
   X(ibv_reg_mr_iova, wire_words(b, c, call), 0)               \
   X(ibv_reg_mr_iova2, wire_words(b, c, call), 0)              \
