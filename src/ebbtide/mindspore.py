@@ -21,6 +21,8 @@ def pooled(budget: Size | None = None) -> AbstractContextManager[None]:
             "use 2.7.1 or later"
         )
     devices.configure("ascend", budget=budget)
+    # This makes MindSpore start the driver, since only the first to do so can configure it.
+    runtime.current_stream()
     # Now, since MindSpore allocates on threads of its own, and under its locks.
     devices.open(mindspore.get_context("device_id"))
     pool = runtime.MemPool(runtime.PluggableAllocator(*ENTRY_POINTS))

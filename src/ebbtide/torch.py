@@ -43,10 +43,12 @@ def offload(
     *,
     host_cache: Size | None = None,
     spill_dir: str | os.PathLike[str] | None = None,
+    page_size: Size | None = None,
 ) -> Iterator[None]:
     """Keeps each device's tensors within `budget`, by offloading those that no operator is using.
 
     They go to `host_cache` bytes of page-locked host memory, and then to a file in `spill_dir`.
+    They move in pages of `page_size` bytes; by default a larger budget gets larger pages.
     Enter it before the first use of a device, unless `install` or another block has come first.
     When the block ends, the tensors that are still alive return to their devices.
     """
@@ -55,9 +57,13 @@ def offload(
         raise Error("ebbtide.torch.offload() is active already, and blocks cannot be nested")
     if to_bytes(budget, "budget", whole=TIB) == 0:
         raise ValueError("budget must not be 0")
+    if page_size is not None and to_bytes(page_size, "page_size").bit_count() != 1:
+        raise ValueError(f"page_size must be a power of two, and is {page_size!r}")
     if host_cache is None and not devices.is_chosen("host_cache"):
         host_cache = min(available_bytes() // 4, _LARGEST_DEFAULT_CACHE)
-    devices.configure(runtime().kind, host_cache=host_cache, spill_dir=spill_dir)
+    devices.configure(
+        runtime().kind, host_cache=host_cache, spill_dir=spill_dir, page_size=page_size
+    )
     runtime().plug_in()
     _is_in_block = True
     try:
@@ -70,7 +76,9 @@ def offload(
 
 
 def stats(device: int = 0) -> Stats:
-    """In place of `torch.cuda.memory_stats`, which works only with PyTorch's own allocator."""
+    """What `torch.cuda.memory_stats` cannot say: how much is resident, and where the rest is."""
+    if not devices.opened:
+        runtime().start()
     return devices.stats(device)
 
 

@@ -51,8 +51,10 @@ extern "C" {
 
 int fake_current_device() { return current != nullptr ? *current : -1; }
 
-int aclInit(const char*) {
+// Only the first caller's configuration takes effect.
+int aclInit(const char* configuration) {
   const bool repeated = initialised;
+  if (!repeated) fake_set("configured", configuration != nullptr);
   initialised = true;
   return repeated ? kRepeatedInit : 0;
 }

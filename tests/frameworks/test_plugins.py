@@ -5,6 +5,7 @@ import ctypes
 import os
 import random
 import sys
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
@@ -112,7 +113,8 @@ def out_of_memory_is_an_exception_with_the_numbers(fake, framework):
 @scenario
 def each_device_opens_at_its_first_use(fake, framework):
     assert fake["objects"] == 0
-    blocks = [framework.raw_alloc(MIB, device=device) for device in (1, 0)]
+    with warnings.catch_warnings(action="ignore"):
+        blocks = [framework.raw_alloc(MIB, device=device) for device in (1, 0)]
     fake.launch_fill(None, blocks[0], MIB, 1, device=1)
     framework.raw_delete(blocks[0])
     assert (stats(0).blocks, stats(1).blocks) == (1, 0)
@@ -178,6 +180,34 @@ def test_the_c_interface(kind, function):
     with_fake(kind, plugged, kind, build_fake("framework"), function, polls_to_finish=1000)
 
 
+def peers_reach_old_and_new_blocks(fake, framework):
+    blocks = [framework.raw_alloc(3 * PAGE, device=device) for device in (0, 1, 0, 1)]
+    for value, block in enumerate(blocks):
+        owner, peer = value % 2, 1 - value % 2
+        fake.launch_fill(None, block, 3 * PAGE, value, device=peer)
+        fake.read(None, block, 1, device=peer)
+        assert fake.read(None, block, 3 * PAGE, device=owner) == bytes([value]) * 3 * PAGE
+
+
+def test_peers_reach_old_and_new_blocks():
+    with_fake("cuda", plugged, "cuda", build_fake("framework"), peers_reach_old_and_new_blocks)
+
+
+def devices_that_are_no_peers_work_apart(fake, framework):
+    framework.raw_alloc(MIB)
+    with pytest.warns(RuntimeWarning, match=r":1 and \w+:0 cannot reach each other's memory"):
+        stats(1)
+    for device in 0, 1:
+        block = framework.raw_alloc(3 * PAGE, device=device)
+        fake.launch_fill(None, block, 3 * PAGE, 1, device=device)
+
+
+@pytest.mark.parametrize("kind", ["cuda", "ascend"])
+def test_devices_that_are_no_peers_work_apart(kind):
+    function = devices_that_are_no_peers_work_apart
+    with_fake(kind, plugged, kind, build_fake("framework"), function, has_peers=0)
+
+
 def used_by_an_unknown_stream(fake, framework, size):
     block, side = framework.raw_alloc(size), fake.create_stream()
     fake.launch_fill(side, block, size, 1)
@@ -234,6 +264,7 @@ def mindspore_pool(fake, path):
         PluggableAllocator=lambda path, *names: [address_of(path, name) for name in names],
         MemPool=lambda allocator: SimpleNamespace(allocator=allocator),
         use_mem_pool=use_mem_pool,
+        current_stream=lambda: fake.library.aclInit(b"aclinit.json"),
     )
     stream = fake.create_stream(1)
     with ebbtide.mindspore.pooled("8MiB"):
@@ -242,6 +273,7 @@ def mindspore_pool(fake, path):
             framework.raw_alloc(8 * MIB, stream, device=1)
     fake.launch_fill(stream, block, MIB + 32, 3, device=1)
     assert ebbtide.mindspore.stats(1).used_bytes == MIB + 512
+    assert fake["configured"], "MindSpore's aclInit came second"
     with pytest.raises(ebbtide.Error, match="only before a device's first allocation"):
         ebbtide.mindspore.pooled("16MiB")
     framework.raw_delete(block)

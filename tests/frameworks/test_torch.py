@@ -1,4 +1,4 @@
-"""ebbtide.torch: on the CPU through the stand-in of torch_scenarios.py, and on hardware if any."""
+"""ebbtide.torch: on the CPU through a stand-in for a device, and on hardware if any."""
 
 import ast
 import importlib
@@ -71,6 +71,23 @@ def test_a_touch_outside_a_pin_is_fatal_here(on_the_cpu):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_scenario(on_the_cpu, name):
     on_the_cpu(name)
+
+
+def test_torch_npu_configures_the_driver_and_gets_statistics(on_the_cpu):
+    on_the_cpu("torch_npu_configures_the_driver_and_gets_statistics", kind="ascend")
+
+
+@pytest.mark.parametrize(
+    ("budget", "options", "expected"),
+    [
+        ("2MiB", {}, 16 * 1024),  # the fake's granularity
+        ("12GiB", {}, 8 * MIB),
+        ("100%", {}, 32 * MIB),
+        ("12GiB", {"page_size": "1MiB"}, MIB),
+    ],
+)
+def test_the_page_size_follows_the_budget_unless_it_is_given(on_the_cpu, budget, options, expected):
+    assert on_the_cpu("page_size_of", budget, **options) == expected
 
 
 def test_without_a_device_the_error_points_to_ebbtide_run(on_the_cpu):

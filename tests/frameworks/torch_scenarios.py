@@ -1,20 +1,20 @@
-"""Programs that run under ebbtide.torch.offload(), and the stand-in that lets them run on the CPU.
+"""Programs that run under ebbtide.torch, on the stand-in for a device.
 
-The stand-in takes the place of PyTorch's C++ pluggable allocator, and puts CPU tensors in a fake
-device's memory. Each has pages of its own, which leave their addresses as soon as their last pin
-ends, so any touch outside a pin is a segmentation fault. test_torch.py runs each scenario in
-a process of its own.
+Any touch outside a pin is a segmentation fault there. test_torch.py runs each scenario in a process
+of its own.
 """
 
 import copy
 import ctypes
-import functools
 import hashlib
 import io
 import os
+import re
+import sys
+import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -26,13 +26,12 @@ from torch.utils.checkpoint import checkpoint
 
 import ebbtide.torch
 from ebbtide._frameworks import registry
-from ebbtide._frameworks.torch.mode import PinningMode
-from ebbtide._frameworks.torch.runtime import runtime
 from ebbtide._planning import planner
-from support import MIB
-from support.accelerators import Fake
+from support import GIB, MIB, torch_stand_in
+from support.accelerators import FAKES, compiled
 
 PAGE = 16 * 1024
+fake = None  # the driver, if it is one
 
 
 def scenario(function):
@@ -41,46 +40,8 @@ def scenario(function):
 
 
 def stand_in(kind, driver, framework):
-    torch.set_num_threads(1)
-    fake = Fake(driver, host_runs_kernels=1, granularity=PAGE, capacity=64 * MIB)
-    framework.is_npu = kind == "ascend"
-    framework.library.framework_set_page(PAGE, 32 if framework.is_npu else 0)
-
-    def pluggable(allocate, free):
-        framework.functions = allocate, free
-        return framework
-
-    torch._C._cuda_customAllocator = pluggable
-    torch._C._cuda_changeCurrentAllocator = lambda chosen: chosen.plug(*chosen.functions)
-    torch._C._cuda_getCurrentRawStream = lambda index: 0
-    if kind == "cuda":
-        with mock.patch("torch.cuda.is_available"), mock.patch("torch.version.cuda", "13.0"):
-            runtime()
-    else:
-        # torch_npu's Python side is a renamed copy of CUDA's.
-        torch.npu = SimpleNamespace(
-            is_available=lambda: True,
-            current_stream=lambda index: SimpleNamespace(npu_stream=0),
-            memory=SimpleNamespace(
-                NPUPluggableAllocator=torch.cuda.memory.CUDAPluggableAllocator,
-                change_current_allocator=torch.cuda.memory.change_current_allocator,
-            ),
-        )
-        os.environ.pop("TASK_QUEUE_ENABLE", None)
-        with pytest.raises(ebbtide.Error, match="TASK_QUEUE_ENABLE=0"):
-            ebbtide.torch.install()
-        os.environ["TASK_QUEUE_ENABLE"] = "0"
-
-    registry.Device = functools.partial(ebbtide.Device, page_size=PAGE, _strict=True)
-    end = PinningMode._end
-
-    def end_at_once(*arguments):
-        end(*arguments)
-        for entry in registry.devices.opened:
-            entry.device.synchronize()
-
-    PinningMode._end = end_at_once
-    return fake
+    global fake
+    fake = torch_stand_in.stand_in(kind, driver, framework, page=PAGE, capacity=64 * MIB)
 
 
 def has_device():
@@ -88,7 +49,7 @@ def has_device():
 
 
 def offload(budget="2MiB"):
-    return ebbtide.torch.offload(budget, host_cache="1MiB")
+    return ebbtide.torch.offload(budget, host_cache="1MiB", page_size=fake and PAGE)
 
 
 def digest(tensors):
@@ -246,6 +207,13 @@ def a_tensor_whose_address_is_taken_stays():
 
 
 @scenario
+def tensors_made_from_data_can_leave_before_their_first_use():
+    with offload():
+        tensors = [torch.tensor(np.full(MIB // 16, value)) for value in range(8)]
+        assert [tensor[-1].item() for tensor in tensors] == list(range(8))
+
+
+@scenario
 def a_hidden_workspace_stays():
     with offload():
         workspace = registry.devices.open(0).allocator.allocate(PAGE, 0)
@@ -343,6 +311,8 @@ def bad_arguments_are_refused_before_anything_changes():
             pass
     with pytest.raises(ValueError, match="host_cache"), ebbtide.torch.offload(MIB, host_cache=-1):
         pass
+    with pytest.raises(ValueError, match="page_size"), ebbtide.torch.offload(MIB, page_size=3000):
+        pass
     too_late = RuntimeError("Can't swap an already initialized allocator")
     with (
         mock.patch("torch._C._cuda_changeCurrentAllocator", side_effect=too_late),
@@ -355,3 +325,96 @@ def bad_arguments_are_refused_before_anything_changes():
                 torch.ones(3)
     with offload():
         assert torch.ones(3).sum().item() == 3
+
+
+@scenario
+def a_hugging_face_model_larger_than_the_budget_loads_trains_generates_and_saves():
+    import hugging_face
+
+    torch_stand_in.accept_cuda_as_a_device()
+    with tempfile.TemporaryDirectory() as directory:
+        hugging_face.save_a_new_model(directory, width=128, layers=2)
+        size = os.path.getsize(f"{directory}/model.safetensors")
+        expected = hugging_face.load_train_generate_and_save(directory, "cuda")
+        with ebbtide.torch.offload(size * 9 // 10, host_cache=2 * size):
+            assert hugging_face.load_train_generate_and_save(directory, "auto") == expected
+            assert ebbtide.torch.stats().peak_resident_bytes < size
+        ebbtide.torch.install()
+        assert hugging_face.load_train_generate_and_save(directory, "cuda") == expected
+
+
+@scenario
+def pytorchs_statistics_are_answered():
+    ebbtide.torch.install("8MiB")
+    assert torch.cuda.memory_reserved() == fake["objects"] == 0
+    kept = torch.ones(MIB // 4)
+    torch.ones(MIB // 2)
+    assert torch.cuda.memory_allocated() == kept.nbytes
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_reserved(0) == 3 * MIB
+    assert re.search(r"Allocated memory +\| +1024 KiB \| +3072 KiB", torch.cuda.memory_summary())
+    assert torch.cuda.mem_get_info()[0] == torch.cuda.memory.mem_get_info("cuda:0")[0] == 5 * MIB
+    torch.cuda.empty_cache()
+    torch.cuda.reset_accumulated_memory_stats()
+    torch.cuda.reset_peak_memory_stats()
+    assert torch.cuda.max_memory_reserved() == MIB
+    with mock.patch("torch._C._accelerator_isAllocatorInitialized"):
+        assert torch.accelerator.memory_allocated(0) == MIB
+    fake["capacity"] = 2 * MIB  # another process has taken the rest
+    assert torch.cuda.mem_get_info(0)[0] == MIB
+
+
+@scenario
+def in_a_block_the_host_cache_counts_as_free_memory():
+    with offload():
+        assert torch.cuda.mem_get_info()[0] == 3 * MIB
+        tensors = evict_everything() + evict_everything()
+        assert torch.cuda.mem_get_info()[0] == 0
+        assert torch.cuda.memory_reserved() >= torch.cuda.memory_allocated() == 6 * MIB
+        del tensors
+
+
+def torch_npu_configures_the_driver_and_gets_statistics():
+    ebbtide.torch.install("8MiB")
+    assert ebbtide.torch.stats().used_bytes == 0
+    assert fake["configured"]
+    kept = torch.ones(MIB // 4 - 8)
+    figures = sys.modules["torch_npu"]._C._npu_memoryStats(0)
+    assert figures["allocated_bytes"]["all"]["current"] == kept.nbytes + 32
+    assert torch.npu.mem_get_info()[0] == 7 * MIB
+
+
+@scenario
+def cudnn_can_retry_with_a_smaller_workspace():
+    home = Path(torch.__file__).parent
+    flags = "-shared", "-fPIC", "-isystem", home / "include"
+    cudnn = compiled("libcudnn.so", *flags, FAKES / "cudnn.cpp", home / "lib/libc10.so")
+    allocate = ctypes.CDLL(registry.ENTRY_POINTS[0]).ebbtide_allocate
+    message = ctypes.create_string_buffer(1000)
+    ebbtide.torch.install("3MiB")
+    sizes = ctypes.c_size_t(64 * MIB), message, ctypes.c_size_t(len(message))
+    assert ctypes.CDLL(cudnn).find_workspace(allocate, *sizes) == 2 * MIB
+    assert message.value.startswith(b"CUDA out of memory. ebbtide cannot provide 4 MiB")
+
+
+@scenario
+def code_that_only_compares_addresses_pins_nothing():
+    with offload(), torch.device("cpu"):
+        network = nn.LSTM(128, 128, 8)
+        # It goes as far as it would with cuDNN.
+        with (
+            mock.patch.object(torch.Tensor, "is_cuda", True),
+            mock.patch("torch.backends.cudnn.is_acceptable"),
+            mock.patch("torch.cuda.device_of", side_effect=KeyError),
+            pytest.raises(KeyError),
+        ):
+            network.flatten_parameters()
+        assert ebbtide.torch.stats().pinned_bytes == 0
+        network.weight_hh_l0.const_data_ptr()
+        assert ebbtide.torch.stats().pinned_bytes == network.weight_hh_l0.nbytes
+
+
+def page_size_of(budget, **options):
+    fake["capacity"] = 64 * GIB
+    with ebbtide.torch.offload(budget, host_cache=0, **options):
+        assert torch.ones(3).sum().item() == 3
+    return registry.devices.opened[0].device.page_size

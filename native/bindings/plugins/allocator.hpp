@@ -44,6 +44,8 @@ class Allocator {
   void expose(Address address);
 
   void empty_cache();
+  // Lets the device with that index reach the blocks of this one. False if it cannot.
+  bool admit_peer(int index) { return device_->driver().admit_peer(index).ok(); }
   // Call this for a stream that is about to be destroyed, and has no live blocks.
   void forget_stream(NativeStream stream);
 

@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "bindings/plugins/torch_error.hpp"
+
 namespace ebbtide::plugins {
 namespace {
 
@@ -44,7 +46,12 @@ Allocator& attach(int index, std::shared_ptr<Device> device, std::string name) {
 extern "C" {
 
 void* ebbtide_allocate(std::size_t size, int device, void* stream) {
-  return bytes_at(allocator_of(device).allocate(size, address_of(stream)));
+  try {
+    return bytes_at(allocator_of(device).allocate(size, address_of(stream)));
+  } catch (const OutOfMemory& error) {
+    throw_torch_out_of_memory(error.what());
+    throw;
+  }
 }
 
 // The frameworks' documentation shows three arguments; their code passes these four.

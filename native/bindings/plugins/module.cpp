@@ -5,6 +5,7 @@
 
 #include "bindings/device/gil.hpp"
 #include "bindings/plugins/entry_points.hpp"
+#include "bindings/plugins/torch_error.hpp"
 
 namespace nb = nanobind;
 
@@ -47,6 +48,7 @@ void bind(nb::module_& module) {
     python_opener = opener.release();
     set_opener(open_from_python);
   });
+  module.def("find_torch_out_of_memory", find_torch_out_of_memory);
   module.def(
       "attach",
       [](int index, const nb::capsule& core, std::string name) -> Allocator& {
@@ -61,6 +63,7 @@ void bind(nb::module_& module) {
       .def("free", &Allocator::free, unlocked)
       .def("expose", &Allocator::expose, unlocked)
       .def("empty_cache", &Allocator::empty_cache, unlocked)
+      .def("admit_peer", &Allocator::admit_peer, unlocked)
       .def("forget_stream", &Allocator::forget_stream, unlocked)
       .def(
           "start_paging", [](Allocator& self, Addresses tensors) { self.start_paging(tensors); },

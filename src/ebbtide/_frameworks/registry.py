@@ -3,19 +3,27 @@
 import functools
 import os
 import threading
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from ebbtide import _plugins
 from ebbtide._base.errors import Error
-from ebbtide._base.sizes import TIB
+from ebbtide._base.sizes import MIB, TIB
 from ebbtide._base.totals import Stats
 from ebbtide._frameworks.learner import Learner
 from ebbtide._library.arguments import Size, to_bytes, to_count
 from ebbtide._library.device import Device
+from ebbtide._library.options import connect
+from ebbtide._library.pressure import available_bytes
 
 # A framework's pluggable allocator is made from this library and these two symbols.
 ENTRY_POINTS = (_plugins.__file__, "ebbtide_allocate", "ebbtide_free")
+
+# Each page that moves costs driver calls, whatever its size. But neighbours on a page come and go
+# together, so the budget must still hold many pages.
+_MIN_PAGES_IN_BUDGET = 1024
+_LARGEST_CHOSEN_PAGE = 32 * MIB
 
 
 @dataclass(eq=False)
@@ -26,6 +34,7 @@ class FrameworkDevice:
     device: Device
     allocator: _plugins.Allocator
     full_budget: int
+    host_cache_bytes: int
 
     @functools.cached_property
     def learner(self) -> Learner:
@@ -61,25 +70,32 @@ class DeviceRegistry:
     def is_chosen(self, option: str) -> bool:
         return bool(self.opened) or option in self._options
 
+    def find(self, index: int) -> FrameworkDevice | None:
+        return next((entry for entry in self.opened if entry.index == index), None)
+
     def open(self, index: int) -> FrameworkDevice:
-        for entry in self.opened:
-            if entry.index == index:
-                return entry
+        if entry := self.find(index):
+            return entry
         with self._lock:
-            if any(entry.index == index for entry in self.opened):
-                return self.open(index)
+            if entry := self.find(index):
+                return entry
             if self._kind is None:
                 raise Error("ebbtide is not this framework's allocator yet: call install() first")
             name = f"{self._kind}:{index}"
-            device = Device(name, **self._options)
+            options = dict(self._options)
+            if self.offload_budget is not None and "page_size" not in options:
+                options["page_size"] = _page_size_for(name, self.offload_budget)
+            cache = to_bytes(options.pop("host_cache", 0), "host_cache", whole=available_bytes())
+            device = Device(name, host_cache=cache, **options)
             full_budget = device.budget
             if self.offload_budget is not None:
                 device.budget = _limited(self.offload_budget, full_budget)
             allocator = _plugins.attach(index, device._engine.share(), name)
-            entry = FrameworkDevice(index, device, allocator, full_budget)
+            entry = FrameworkDevice(index, device, allocator, full_budget, cache)
             self.opened += (entry,)
             if self.offload_budget is not None:
                 allocator.start_paging([])
+            _make_peers(entry, self.opened[:-1])
             return entry
 
     def stats(self, index: int) -> Stats:
@@ -110,6 +126,28 @@ class DeviceRegistry:
         self._inherited = self.opened
         self.opened, self.offload_budget = (), None
         self._lock = threading.RLock()
+
+
+def _page_size_for(name: str, budget: Size) -> int:
+    engine = connect(name)
+    largest = min(_limited(budget, engine.free_bytes) // _MIN_PAGES_IN_BUDGET, _LARGEST_CHOSEN_PAGE)
+    return max(1 << largest.bit_length() >> 1, engine.smallest_page_size)
+
+
+def _make_peers(new: FrameworkDevice, others: tuple[FrameworkDevice, ...]) -> None:
+    """PyTorch copies between devices without telling the allocator that it will."""
+    strangers = [
+        other.device.name
+        for other in others
+        if not (other.allocator.admit_peer(new.index) and new.allocator.admit_peer(other.index))
+    ]
+    if strangers:
+        warnings.warn(
+            f"with ebbtide as the allocator, {new.device.name} and {', '.join(strangers)} cannot "
+            "reach each other's memory; copy between them through the host",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _limited(budget: Size, full_budget: int) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from torch._dynamo import eval_frame
 from torch.utils import _python_dispatch
 
 from ebbtide._base.errors import Error
+from ebbtide._frameworks.torch.known_callers import only_compares_addresses
 from ebbtide._frameworks.torch.mode import PinningMode
 
 _Function = Callable[..., Any]
@@ -25,10 +27,12 @@ _LAUNCHERS = re.compile(
 # These reveal a tensor's address. Triton's launcher and __cuda_array_interface__ call the first.
 _ADDRESS_GETTERS = (
     (torch.Tensor, "data_ptr"),
+    (torch.Tensor, "const_data_ptr"),
     (torch.Tensor, "__dlpack__"),
     (torch, "to_dlpack"),
     (torch.utils.dlpack, "to_dlpack"),
 )
+_asking = threading.local()  # holds the tensor whose address the thread is asking for
 
 
 @contextlib.contextmanager
@@ -38,8 +42,16 @@ def guarded(mode: PinningMode) -> Iterator[None]:
             return original(tensor, *args, **kwargs)
 
     def exposer(original: _Function, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        mode.expose(tensor)
-        return original(tensor, *args, **kwargs)
+        # A function mode makes the same call again, from a frame of its own.
+        if getattr(_asking, "tensor", None) is tensor:
+            return original(tensor, *args, **kwargs)
+        if not only_compares_addresses(sys._getframe(1).f_back):  # which skips _wrapped()'s
+            mode.expose(tensor)
+        _asking.tensor = tensor
+        try:
+            return original(tensor, *args, **kwargs)
+        finally:
+            _asking.tensor = None
 
     def start(original: _Function, thread: threading.Thread) -> None:
         vars(thread)["run"] = functools.partial(_run_in_mode, mode, thread.run)
@@ -52,7 +64,8 @@ def guarded(mode: PinningMode) -> Iterator[None]:
         for name in filter(_LAUNCHERS.match, dir(torch._C)):
             stack.enter_context(_wrapped(torch._C, name, _refuse_launching))
         for owner, name in _ADDRESS_GETTERS:
-            stack.enter_context(_wrapped(owner, name, exposer))
+            if hasattr(owner, name):
+                stack.enter_context(_wrapped(owner, name, exposer))
         stack.enter_context(_wrapped(threading.Thread, "start", start))
         # Releases without this hook run compiled functions eagerly under a dispatch mode.
         if hasattr(eval_frame, "_callback_from_stance"):

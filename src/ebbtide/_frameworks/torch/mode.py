@@ -9,10 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ebbtide._base.errors import Error, OutOfMemory
 from ebbtide._frameworks.registry import DeviceRegistry
+from ebbtide._frameworks.torch.known_callers import is_warming_the_cache
 from ebbtide._frameworks.torch.operators import add_storages, in_batches, traits_of
 
 # A batch of a list operator needs room for its results too, and for the next batch to load.
 _BATCHES_IN_BUDGET = 8
+_EMPTY = torch.ops.aten.empty.memory_format
 
 
 class _OutOfMemory(OutOfMemory, torch.cuda.OutOfMemoryError):
@@ -44,6 +46,8 @@ class PinningMode(TorchDispatchMode):
         traits = traits_of(operator)
         if self._devices.offload_budget is None or not traits.touches_memory:
             return operator(*args, **kwargs)
+        if operator is _EMPTY and is_warming_the_cache():
+            return operator([0], **kwargs)  # the model may be larger than the budget
         if traits.is_collective:
             self._refuse_collective(operator, [args, list(kwargs.values())])
         if not traits.works_by_member:

@@ -41,10 +41,12 @@ def traits_of(operator: Any) -> OperatorTraits:
     for position, argument in enumerate(schema.arguments):
         if writes_all or (argument.alias_info is not None and argument.alias_info.is_write):
             written |= {position, argument.name}
-    # A composite such as `reshape` may copy, though its schema says that it makes a view.
+    # A composite such as `reshape` may copy, though its schema says that it makes a view. And
+    # `lift_fresh` is the only sight of what torch.tensor() has made.
     is_pure_view = (
         is_builtin
         and operator.is_view
+        and name != "lift_fresh"
         and not operator.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
     )
     works_by_member = (

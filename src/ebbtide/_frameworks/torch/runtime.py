@@ -2,14 +2,17 @@
 
 import ctypes
 import functools
+import importlib
 import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
+from ebbtide import _plugins
 from ebbtide._base.errors import Error
 from ebbtide._frameworks.registry import ENTRY_POINTS
+from ebbtide._frameworks.torch.memory_queries import answer_memory_queries
 
 
 class Runtime:
@@ -22,11 +25,18 @@ class Runtime:
             self.current_stream = torch._C._cuda_getCurrentRawStream
             self._pluggable, self._graph = module.memory.CUDAPluggableAllocator, module.CUDAGraph
             self._record_stream = "ebbtide_record_stream"
+            self._native, self._prefix = torch._C, "_cuda_"
         else:
             self.current_stream = lambda index: module.current_stream(index).npu_stream
             self._pluggable = module.memory.NPUPluggableAllocator
             self._graph = getattr(module, "NPUGraph", None)
             self._record_stream = "ebbtide_record_unknown_stream"
+            self._native, self._prefix = importlib.import_module("torch_npu")._C, "_npu_"
+
+    def start(self) -> None:
+        """Call this before opening a device: only the first to start a driver can configure it."""
+        if self._allocator is not None:
+            self._module.init()
 
     def plug_in(self) -> None:
         if self._allocator is not None:
@@ -43,6 +53,8 @@ class Runtime:
                 "ebbtide.torch.install() before anything uses the device"
             ) from None
         self._allocator = allocator
+        _plugins.find_torch_out_of_memory()
+        answer_memory_queries(self._module, self._native, self._prefix)
         if self._graph is not None:
             self._graph.capture_begin = _refuse_capture
 
