@@ -16,7 +16,7 @@ MINDSPORE := $(VENV)/mindspore
 LOCKED := flock $(VENV)/.lock
 CXX_FILES = $(shell find native tests -name '*.cpp' -o -name '*.hpp')
 
-.PHONY: setup build demo test test-long test-native test-platforms wheels bench lint format clean
+.PHONY: setup build demo test test-gpu test-long test-native test-platforms wheels bench lint format clean
 .NOTPARALLEL:
 
 setup: $(VENV)/.with-test $(VENV)/.with-dev build
@@ -37,6 +37,10 @@ test-long: $(VENV)/.with-test $(VENV)/.with-test-long $(MINDSPORE)/.installed bu
 
 test-platforms: $(VENV)/.with-test $(VENV)/.with-wheels build
 	"$(BIN)/python" -m pytest -m platform --timeout 3600 $(ARGS)
+
+# This installs nothing, so PYTHON must have PyTorch and the build tools. See docs/accelerators.md.
+test-gpu:
+	PATH="$${PATH#"$(BIN):"}" $(PYTHON) tests/frameworks/gpu_check.py $(ARGS)
 
 wheels: $(VENV)/.with-wheels
 	"$(BIN)/python" scripts/build_wheels.py $(ARGS)

@@ -1,33 +1,69 @@
 """Times ebbtide on a real accelerator, beside PyTorch's caching allocator and save_on_cpu.
 
-    python benchmarks/accelerator.py [--rounds N] [--layers N] [--width N]
+    python benchmarks/accelerator.py [--rounds N] [--layers N] [--width N] [--batch N] [--bfloat16]
 
-Each way of training runs in a process of its own, in alternating rounds. Without a device it says
-why, and ends.
+Each way of training runs in a process of its own, and its row is printed at once. Without a device
+it says why, and ends.
 """
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 
-import ebbtide
+import torch
+
+import ebbtide.torch
+from ebbtide._frameworks.registry import devices
 
 MIB = 1 << 20
-WAYS = ("caching allocator", "save_on_cpu", "ebbtide.torch.install", "ebbtide.torch.offload")
 WARM_STEPS, TIMED_STEPS = 4, 5
 
 
+@dataclass(frozen=True)
+class Way:
+    name: str
+    uses_ebbtide: bool = True
+    part_of_peak: int | None = None  # the budget is the peak over this
+    page_size: int | None = None
+    aim: float | None = None  # as a part of the caching allocator's speed
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float  # for a step
+    taken_bytes: int  # the most that was taken from the driver
+    needed_bytes: int  # the most that was in tensors
+    page_size: int | None
+    last_loss: float
+
+
+STOCK = Way("caching allocator", uses_ebbtide=False)
+SAVE_ON_CPU = Way("save_on_cpu", uses_ebbtide=False)
+INSTALLED = Way("install()", aim=1.0)
+WAYS = (
+    STOCK,
+    INSTALLED,
+    Way("offload(), half the peak", part_of_peak=2, aim=0.9),
+    Way("offload(), a third of the peak", part_of_peak=3),
+    SAVE_ON_CPU,
+)
+
+
 def apart(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """This process never touches the device, so its forks can."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def find_device():
-    """ebbtide's name for it and PyTorch's."""
+    """PyTorch's name for it."""
     reasons = []
     for name, torch_name in ("cuda:0", "cuda"), ("ascend:0", "npu"):
         try:
@@ -35,92 +71,101 @@ def find_device():
         except ebbtide.Error as error:
             reasons.append(str(error))
         else:
-            return name, torch_name
+            return torch_name
     raise ebbtide.Error("; ".join(reasons))
 
 
-def paging_rate(name, page_size, size=1024 * MIB):
-    """Bytes a second, to the host cache and back, with the cost of mapping."""
-    with ebbtide.Device(name, budget=2 * size, host_cache=2 * size, page_size=page_size) as device:
-        buffer, seconds = device.allocate(size), []
-        device.pin(write=[buffer]).release()
-        for _ in range(5):
-            start = time.perf_counter()
-            buffer.offload()
-            device.pin(write=[buffer]).release()
-            seconds.append(time.perf_counter() - start)
-    return 2 * size / statistics.median(seconds)
-
-
-def train(way, device, layers, width, peak):
-    """Returns seconds a step, the most device memory taken from the driver, and the last loss."""
-    import torch
-
-    import ebbtide.torch
-
+def train(way, device, options, peak):
     block = step_block = contextlib.nullcontext
-    if way == "save_on_cpu":
-        step_block = lambda: torch.autograd.graph.save_on_cpu(pin_memory=True)  # noqa: E731
-    elif way == "ebbtide.torch.install":
+    if way == SAVE_ON_CPU:
+        step_block = functools.partial(torch.autograd.graph.save_on_cpu, pin_memory=True)
+    elif way == INSTALLED:
         ebbtide.torch.install()
-    elif way == "ebbtide.torch.offload":
-        block = lambda: ebbtide.torch.offload(peak // 3, host_cache=peak)  # noqa: E731
+    elif way.uses_ebbtide:
+        sizes = {"host_cache": peak, "page_size": way.page_size}
+        block = functools.partial(ebbtide.torch.offload, peak // way.part_of_peak, **sizes)
     with block():
         torch.manual_seed(0)
+        width = options.width
         layer = torch.nn.TransformerEncoderLayer(width, width // 64, 4 * width, batch_first=True)
-        model = torch.nn.TransformerEncoder(layer, layers).to(device)
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-        batch, target = torch.randn(2, 8, 512, width).to(device)
+        model = torch.nn.TransformerEncoder(layer, options.layers, enable_nested_tensor=False)
+        optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-4)
+        batch, target = torch.randn(2, options.batch, options.length, width).to(device)
         seconds = []
         for _ in range(WARM_STEPS + TIMED_STEPS):
             start = time.perf_counter()
-            with step_block():
+            with step_block(), torch.autocast(batch.device.type, torch.bfloat16, options.bfloat16):
                 loss = torch.nn.functional.mse_loss(model(batch), target)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             last_loss = loss.item()  # which waits for the step
             seconds.append(time.perf_counter() - start)
-        if way.startswith("ebbtide"):
+        module = getattr(torch, device)
+        taken, page_size = module.max_memory_reserved(), None
+        if way.uses_ebbtide:
             taken = ebbtide.torch.stats().peak_resident_bytes
+            page_size = devices.opened[0].device.page_size
+        median = statistics.median(seconds[WARM_STEPS:])
+        return Result(median, taken, module.max_memory_allocated(), page_size, last_loss)
+
+
+def row(way, result, stock):
+    speed = stock.seconds / result.seconds
+    aim = "" if way.aim is None else f"{way.aim}: {'met' if speed >= way.aim else 'missed'}"
+    page = "" if result.page_size is None else f"{result.page_size / MIB:g} MiB"
+    return (
+        f"| {way.name} | {page} | {result.seconds:.3f} | {speed:.2f} | {aim} "
+        f"| {result.taken_bytes // MIB:,} | {result.last_loss:.6f} |"
+    )
+
+
+def compare(ways, device, options):
+    """Returns whether every way ran. One that fails does not keep the others from it."""
+    results = {}
+    for way in ways:
+        peak = results[INSTALLED].needed_bytes if way.part_of_peak else None
+        try:
+            results[way] = apart(train, way, device, options, peak)
+        except Exception as error:
+            if way in (STOCK, INSTALLED):
+                raise
+            print(f"| {way.name} | | failed: {error!r} |", flush=True)
         else:
-            taken = getattr(torch, device).max_memory_reserved()
-    return statistics.median(seconds[WARM_STEPS:]), taken, last_loss
+            print(row(way, results[way], results[STOCK]), flush=True)
+    return len(results) == len(ways)
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    sizes = {"rounds": 3, "layers": 12, "width": 1024, "batch": 16, "length": 512}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--bfloat16", action="store_true", help="train under autocast")
+    parser.add_argument(
+        "--pages", type=int, nargs="+", default=[], metavar="KIB", help="more page sizes to try"
+    )
+    options = parser.parse_args()
+    if min(getattr(options, name) for name in sizes) < 1 or options.width % 64:
+        parser.error("the numbers must be positive, and the width a multiple of 64")
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--width", type=int, default=1024)
-    options = parser.parse_args()
-    if options.rounds < 1 or options.layers < 1 or options.width < 64 or options.width % 64:
-        parser.error("rounds and layers must be positive, and the width a multiple of 64")
+    options = parse_options()
     os.environ["TASK_QUEUE_ENABLE"] = "0"
     try:
-        name, device = apart(find_device)
+        device = apart(find_device)
     except ebbtide.Error as error:
         print(f"skipped, for want of an accelerator: {error}")
-        return
-
-    print("| Page size | Offload and reload, GB/s |\n|--:|--:|")
-    for page_mib in 2, 8, 32:
-        print(f"| {page_mib} MiB | {apart(paging_rate, name, page_mib * MIB) / 1e9:.1f} |")
-
-    runs = {way: [] for way in WAYS}
-    for _ in range(options.rounds):
-        for way in WAYS:
-            peak = runs[WAYS[0]][0][1] if way != WAYS[0] else None
-            runs[way].append(apart(train, way, device, options.layers, options.width, peak))
-    print("\n| Way | Seconds a step | Ratio | Peak, MiB | Last loss |\n|---|--:|--:|--:|--:|")
-    for way, results in runs.items():
-        seconds, taken, losses = zip(*results, strict=True)
-        ratios = [ours / stock[0] for ours, stock in zip(seconds, runs[WAYS[0]], strict=True)]
-        print(
-            f"| {way} | {statistics.median(seconds):.3f} | {statistics.median(ratios):.2f} "
-            f"| {max(taken) // MIB:,} | {losses[-1]:.6f} |"
-        )
+        return 0
+    half = WAYS[2].name
+    ways = [*WAYS, *(Way(half, part_of_peak=2, page_size=kib << 10) for kib in options.pages)]
+    print("| Way | Page | Seconds a step | Speed | Aim | Peak, MiB | Last loss |")
+    print("|---|--:|--:|--:|---|--:|--:|", flush=True)
+    failures = sum(not compare(ways, device, options) for _ in range(options.rounds))
+    return min(failures, 1)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,14 +1,19 @@
-"""Programs for a real NVIDIA GPU. Each prints what it computed: `cuda_programs.py NAME WAY`.
+"""Programs for a real NVIDIA GPU. Each prints what it computed: `cuda_programs.py NAME [WAY]`.
 
-WAY is `stock`, `install` (ebbtide is the allocator) or `offload` (within BUDGET).
+WAY is `stock`, `install` (ebbtide is the allocator) or `offload` (within BUDGET). Without one, all
+run side by side, and must agree.
 """
 
 import contextlib
 import hashlib
+import importlib.util
 import io
+import multiprocessing
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -20,6 +25,18 @@ import ebbtide.torch
 MIB = 1 << 20
 BUDGET = 384 * MIB
 SLOW_CYCLES = 20_000_000  # about 10 ms, so that the host runs ahead of the stream
+# Little enough for most programs to reach the disk too.
+HOST_CACHES = {"hugging_face_model": 8 * BUDGET}
+NEEDED_MODULES = {
+    "hugging_face_model": ("transformers", "accelerate"),
+    "triton_kernel": ("triton",),
+    "cupy_arrays": ("cupy",),
+}
+SKIPPED_STATUS = 77
+
+
+class CannotRunHere(Exception):
+    pass
 
 
 def digest(tensors):
@@ -44,6 +61,17 @@ def train(model, loss_of, optimizer=torch.optim.AdamW, **options):
         optimizer.step()
         optimizer.zero_grad()
     return digest(model.state_dict().values())
+
+
+def hugging_face_model():
+    """The weights alone are larger than BUDGET."""
+    import hugging_face
+
+    with tempfile.TemporaryDirectory() as directory:
+        hugging_face.save_a_new_model(directory, width=1024, layers=8)
+        # Over several devices, each way would be given another layout.
+        device_map = "auto" if torch.cuda.device_count() == 1 else "cuda"
+        return hugging_face.load_train_generate_and_save(directory, device_map)
 
 
 def transformer_in_bfloat16():
@@ -154,11 +182,18 @@ def triton_kernel():
     return digest([tensor])
 
 
+def two_devices():
+    if torch.cuda.device_count() < 2 or not torch.cuda.can_device_access_peer(0, 1):
+        raise CannotRunHere("it needs two GPUs that are peers")
+    copies = [each.to("cuda:1") + 1 for each in fill_budget()]
+    return digest(each.to("cuda:0", torch.float64) for each in copies)
+
+
 def running_out():
     kept = torch.arange(MIB, device="cuda")
     try:
         torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
-    except RuntimeError as error:
+    except torch.cuda.OutOfMemoryError as error:
         return "CUDA out of memory" in str(error), digest([kept, *fill_budget()])
     return None
 
@@ -194,7 +229,7 @@ def cupy_arrays():
     return None
 
 
-def main(name, way):
+def result_of(name, way):
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
     torch.manual_seed(0)
@@ -203,13 +238,50 @@ def main(name, way):
         if way == "install":
             plugin.install()
         elif way == "offload":
-            stack.enter_context(plugin.offload(BUDGET, host_cache=BUDGET))
-        print(globals()[name]())
+            stack.enter_context(plugin.offload(BUDGET, host_cache=HOST_CACHES.get(name, BUDGET)))
+        result = globals()[name]()
         if way != "stock":
             stats = plugin.stats()
             assert stats.peak_used_bytes > 0
             assert way == "install" or stats.peak_resident_bytes <= BUDGET < stats.peak_used_bytes
+    return repr(result)
+
+
+def compare(name):
+    """Returns the exit status. This process never touches the device, so its forks can."""
+    for module in NEEDED_MODULES.get(name, ()):
+        if importlib.util.find_spec(module) is None:
+            raise CannotRunHere(f"it needs {module}")
+    ways = ["stock", "install"] if name.startswith("cupy") else ["stock", "install", "offload"]
+    results = {}
+    with contextlib.ExitStack() as stack:
+        pools = [ProcessPoolExecutor(1, multiprocessing.get_context("fork")) for _ in ways]
+        futures = {
+            way: stack.enter_context(pool).submit(result_of, name, way)
+            for way, pool in zip(ways, pools, strict=True)
+        }
+        for way, future in futures.items():
+            if isinstance(error := future.exception(), CannotRunHere):
+                raise error
+            if error is None:
+                results[way] = future.result()
+                print(f"- {way}: {results[way]}", flush=True)
+            else:
+                print(
+                    f"- {way} failed:\n```", *traceback.format_exception(error), "```", flush=True
+                )
+    return 0 if len(results) == len(ways) and len(set(results.values())) == 1 else 1
+
+
+def main(name, way=None):
+    if way is not None:
+        return print(result_of(name, way))
+    try:
+        return compare(name)
+    except CannotRunHere as reason:
+        print(reason)
+        return SKIPPED_STATUS
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(*sys.argv[1:]))
