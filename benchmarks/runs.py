@@ -8,10 +8,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 HERE = Path(__file__).resolve().parent
 MIB = 1 << 20
@@ -32,7 +33,7 @@ class Run:
     processor_seconds: float
     digest: str
     peak_bytes: int
-    was_warned: bool  # of thrashing
+    warned_after: float | None  # the seconds until the thrashing warning, if there was one
     stats: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -49,34 +50,38 @@ def run(command: Sequence[str], env: Mapping[str, str] | None = None) -> Run:
     """The program prints `step SECONDS` after each step, if it has any, and `digest TEXT`."""
     steps, ends, digest = [], [], ""
     started = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as errors:
-        process = subprocess.Popen(
-            command,
-            env={**os.environ, **(env or {})},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            text=True,
-        )
-        with process.stdout:
-            for line in process.stdout:
-                name, _, value = line.strip().partition(" ")
-                if name == "step":
-                    steps.append(float(value))
-                    ends.append(time.monotonic_ns() // 1000)
-                elif name == "digest":
-                    digest = value
+    process = subprocess.Popen(
+        command,
+        env={**os.environ, **(env or {})},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    with ThreadPoolExecutor(1) as listener, process.stdout:
+        said = listener.submit(_timed_lines, process.stderr, started)
+        for line in process.stdout:
+            name, _, value = line.strip().partition(" ")
+            if name == "step":
+                steps.append(float(value))
+                ends.append(time.monotonic_ns() // 1000)
+            elif name == "digest":
+                digest = value
         _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        errors.seek(0)
-        said = errors.read()
-        if process.returncode != 0 or not digest:
-            raise RunFailed(
-                f"{shlex.join(command)} exited with {process.returncode} and "
-                f"{'a' if digest else 'no'} digest:\n{said}"
-            )
-    seconds, busy = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
-    return Run(steps, ends, seconds, busy, digest, usage.ru_maxrss * 1024, "thrashing" in said)
+        seconds, busy = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode != 0 or not digest:
+        raise RunFailed(
+            f"{shlex.join(command)} exited with {process.returncode} and "
+            f"{'a' if digest else 'no'} digest:\n{''.join(line for _, line in said.result())}"
+        )
+    warned = next((at for at, line in said.result() if "thrashing" in line), None)
+    return Run(steps, ends, seconds, busy, digest, usage.ru_maxrss * 1024, warned)
+
+
+def _timed_lines(stream: TextIO, started: float) -> list[tuple[float, str]]:
+    with stream:
+        return [(time.perf_counter() - started, line) for line in stream]
 
 
 def run_ebbtide(

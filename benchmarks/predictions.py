@@ -1,0 +1,109 @@
+"""Sets what `ebbtide report` predicts against what then happens. Run it with nothing else running.
+
+Each job is traced in half of its peak. It then runs once in a third and in two thirds, on this disk
+and on a slow one, and once in the recommended budget. Each budget is also the kernel's limit.
+"""
+
+import argparse
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runs import HERE, MIB, Run, RunFailed, print_table, run, run_ebbtide
+
+SLOW_MEGABYTES_PER_SECOND = 250
+MAX_ERROR = 0.25
+
+Line = dict[str, str]
+
+
+class Job:
+    def __init__(self, words: str, arguments: argparse.Namespace, trace: Path) -> None:
+        self.command = shlex.split(words)
+        self.name = shlex.join([Path(self.command[0]).stem, *self.command[1:]])
+        self.arguments = arguments
+        self.trace = trace
+        self.stock = run([sys.executable, *self.command])
+        self.peak = self.stock.peak_bytes // MIB
+        self.budgets = (self.peak // 3, 2 * self.peak // 3)
+        self.limited(self.peak // 2, None, f"--trace={trace}")
+
+    def limited(self, mib: int, rate: int | None, *flags: str) -> Run:
+        limits = [*self.arguments.cap, str(mib), "timeout", "-k5", str(self.arguments.timeout)]
+        if rate is not None:
+            limits = [*self.arguments.throttle, str(rate), *limits]
+            flags += ("--spill-dir=/var/tmp",)  # the throttled disk
+        done = run_ebbtide(self.command, cap=limits, flags=flags)
+        if done.digest != self.stock.digest:
+            sys.exit(f"{self.name} has the wrong digest in {mib} MiB")
+        return done
+
+    def report(self, rate: int | None) -> dict[str, Any]:
+        flags = [f"--budget={mib}M" for mib in self.budgets]
+        if rate is not None:
+            flags.append(f"--disk-speed={rate * 10**6}")
+        command = [sys.executable, "-m", "ebbtide", "report", self.trace, "--json", *flags]
+        return json.loads(subprocess.check_output(command))
+
+    def lines(self) -> Iterator[Line]:
+        for rate in (None, SLOW_MEGABYTES_PER_SECOND):
+            report = self.report(rate)
+            for mib in self.budgets:
+                yield self.line(report, mib, rate)
+            if rate is None:
+                mib = report["recommended_budget_bytes"] // MIB
+                yield self.line(report, mib, rate) | {"Budget, MiB": f"{mib}, advised"}
+
+    def line(self, report: dict[str, Any], mib: int, rate: int | None) -> Line:
+        (predicted,) = (at["seconds"] for at in report["curve"] if at["budget_bytes"] == mib * MIB)
+        line = {
+            "Job": self.name,
+            "Peak, MiB": str(self.peak),
+            "Budget, MiB": str(mib),
+            "Disk": "fast" if rate is None else f"{rate} MB/s",
+            "Predicted, s": f"{predicted:.0f}" + ("" if report["is_predictable"] else ", declined"),
+            **dict.fromkeys(("Measured, s", "Error", "Over stock", "Warned at, s"), ""),
+        }
+        try:
+            done = self.limited(mib, rate)
+        except RunFailed as failure:
+            print(failure, file=sys.stderr)
+            return line | {"Measured, s": "unfinished"}
+        error = predicted / done.seconds - 1
+        return line | {
+            "Measured, s": f"{done.seconds:.0f}",
+            "Error": f"{error:+.0%}" + (", MISSED" if abs(error) > MAX_ERROR else ""),
+            "Over stock": f"{done.seconds / self.stock.seconds:.2f}x",
+            "Warned at, s": "" if done.warned_after is None else f"{done.warned_after:.0f}",
+        }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="+", help="scripts that print `digest TEXT`, with arguments")
+    parser.add_argument("--timeout", type=int, default=600, metavar="SECONDS", help="of one run")
+    parser.add_argument("--cap", type=shlex.split, default=[str(HERE / "capped")])
+    parser.add_argument("--throttle", type=shlex.split, default=[str(HERE / "throttled")])
+    arguments = parser.parse_args()
+    lines, status = [], 0
+    with tempfile.TemporaryDirectory() as scratch:
+        for words in arguments.jobs:
+            try:
+                for line in Job(words, arguments, Path(scratch, "job.trace")).lines():
+                    lines.append(line)
+                    print(*line.values(), sep=" | ", file=sys.stderr)
+            except RunFailed as failure:
+                print(failure, file=sys.stderr)
+                status = 1
+    if lines:
+        print_table("Predictions", lines)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
