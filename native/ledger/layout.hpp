@@ -94,6 +94,19 @@ struct Inquiry {
   PythonLine waiting_line;
 };
 
+// How samples of the written pages have compressed, whether or not that paid on this disk. From
+// this a report predicts other disks.
+struct CodecTrials {
+  struct Method {
+    Tally packed_bytes;
+    Tally nanoseconds;
+  };
+  static constexpr std::size_t kMethods = 4;
+
+  Tally sampled_bytes;
+  std::array<Method, kMethods> methods;
+};
+
 struct JobTotals {
   // Written only by Ledger::set_budget().
   Tally budget;
@@ -139,6 +152,7 @@ struct JobTotals {
   Tally spill_read_bytes;
   Tally spill_written_bytes;
   Tally compression_saved_bytes;
+  CodecTrials codec_trials;
   Tally peak_counted_bytes;
   Tally peak_live_bytes;
   Inquiry inquiry;

@@ -11,6 +11,9 @@ constexpr std::size_t kDiskBlock = 4 * kKiB;
 constexpr std::size_t kWriteSize = 512 * kKiB;
 constexpr std::size_t kSampleParts = 4, kSamplePart = 4 * kKiB;
 constexpr std::size_t kSampleSize = kSampleParts * kSamplePart;
+// Every method is tried on one page in this many.
+constexpr std::size_t kPagesPerFullTrial = 16;
+static_assert(kEncodings.size() == CodecTrials::kMethods);
 
 }  // namespace
 
@@ -47,6 +50,11 @@ Status Compressor::save(const std::byte* page, Backing& backing) {
   return encoding ? write(*encoding, page, backing, workspace) : Status{};
 }
 
+void Compressor::count_repeated_word() {
+  if (mode_ != Compression::kIfFaster || is_paused_) return;
+  account_.ledger().totals().codec_trials.sampled_bytes += kSampleSize / kPagesPerFullTrial;
+}
+
 Status Compressor::load(std::byte* page, const Backing& backing) {
   EBBTIDE_TRY(file_.read(backing.place, 0, page, backing.bytes));
   Workspace& workspace = lock_one(decompressors_, backing.place);
@@ -76,8 +84,9 @@ double Compressor::round_trip_time(std::size_t stored_bytes,
 bool Compressor::is_worth_a_trial(std::size_t method, std::size_t page_number) const {
   if (!can_encode(codecs_, kEncodings[method])) return false;
   if (mode_ == Compression::kAlways) return page_number % kEncodings.size() == method;
-  return page_number % 16 == 0 || round_trip_time(kSampleSize / 4, sample_times_[method].value()) <
-                                      round_trip_time(kSampleSize, 0);
+  return page_number % kPagesPerFullTrial == 0 ||
+         round_trip_time(kSampleSize / 4, sample_times_[method].value()) <
+             round_trip_time(kSampleSize, 0);
 }
 
 // Times each method on a sample of the page, and picks the one with the quickest round trip.
@@ -91,13 +100,23 @@ std::optional<Encoding> Compressor::choose(const std::byte* page, std::size_t pa
   // A small gain is not worth the processor time, which the program may need.
   double best_time = 0.8 * round_trip_time(kSampleSize, 0);
   std::optional<Encoding> best;
+  CodecTrials& trials = account_.ledger().totals().codec_trials;
+  const bool is_counted = mode_ == Compression::kIfFaster && page_number % kPagesPerFullTrial == 0;
+  if (is_counted) trials.sampled_bytes += kSampleSize;
   for (std::size_t method = 0; method < kEncodings.size(); ++method) {
-    if (!is_worth_a_trial(method, page_number)) continue;
+    if (!is_worth_a_trial(method, page_number)) {
+      if (is_counted) trials.methods[method].packed_bytes += kSampleSize;  // its codec is missing
+      continue;
+    }
     const sys::Nanoseconds start = sys::thread_time();
     const std::size_t size =
         encode(kEncodings[method], {sample, kSampleSize}, sample + kSampleSize, workspace);
     const sys::Nanoseconds spent = sys::thread_time() - start;
     sample_times_[method].add(spent);
+    if (is_counted) {
+      trials.methods[method].packed_bytes += static_cast<std::int64_t>(size);
+      trials.methods[method].nanoseconds += spent;
+    }
     const double time = round_trip_time(size, spent);
     if (time >= best_time && mode_ != Compression::kAlways) continue;
     best_time = time;

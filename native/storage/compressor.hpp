@@ -19,7 +19,8 @@ namespace ebbtide {
 
 class Compressor {
  public:
-  Compressor(SpillFile& file, Contention& contention) : file_(file), contention_(contention) {}
+  Compressor(SpillFile& file, Contention& contention, Account& account)
+      : file_(file), contention_(contention), account_(account) {}
   // Until this has returned, no page is compressed.
   void load_codecs(std::size_t page_size, Compression mode);
   // Null until then.
@@ -29,6 +30,8 @@ class Compressor {
 
   // Sets the backing's encoding and size if it has written the page, and else leaves it raw.
   Status save(const std::byte* page, Backing& backing);
+  // For a page that takes no room at all, which the trials must not leave out.
+  void count_repeated_word();
   // The caller checks the result against the page's checksum.
   Status load(std::byte* page, const Backing& backing);
 
@@ -57,6 +60,7 @@ class Compressor {
 
   SpillFile& file_;
   Contention& contention_;
+  Account& account_;
   Codecs codecs_;
   std::atomic<Compression> mode_{Compression::kNever};  // stored last, when all else is ready
   std::atomic<bool> is_paused_{false};

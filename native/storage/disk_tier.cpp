@@ -65,6 +65,7 @@ Status DiskTier::save_encoded(const std::byte* view, Backing& backing) {
   if (const std::optional<std::uint64_t> word = repeated_word({view, backend_.page_size()})) {
     backing.encoding = Encoding::kRepeatedWord;
     backing.repeated_word = *word;
+    compressor_.count_repeated_word();
   } else {
     EBBTIDE_TRY(compressor_.save(view, backing));
   }

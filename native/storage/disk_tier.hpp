@@ -49,7 +49,7 @@ class DiskTier final : public Tier {
   Account& account_;
   SpillFile file_;
   Contention contention_;
-  Compressor compressor_{file_, contention_};
+  Compressor compressor_{file_, contention_, account_};
   // For frames that the disk cannot reach. This lock is the innermost, and is held across I/O.
   Mutex bounce_lock_;
   MappedArray<std::byte> bounce_;

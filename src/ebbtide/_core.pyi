@@ -145,6 +145,8 @@ class Ledger:
     spill_read_bytes: int
     spill_written_bytes: int
     compression_saved_bytes: int
+    sampled_bytes: int
+    codec_trials: list[tuple[int, int]]  # packed bytes and nanoseconds, for each method
     peak_counted_bytes: int
     peak_live_bytes: int
 

@@ -19,6 +19,7 @@ from ebbtide._replay.snapshot_writer import snapshot_of
 from ebbtide._report import charts, terminal
 from ebbtide._report.analysis import analyse
 from ebbtide._report.curve import Point, TimeModel, draw_curve
+from ebbtide._report.packing import Packing, choose_packing
 from ebbtide._report.page import render_page
 from ebbtide._system.disk_speed import DiskSpeed
 from ebbtide._tracing.events import Kind
@@ -232,8 +233,38 @@ def test_the_recommendation_is_just_above_the_knee():
 )
 def test_time_is_predicted_from_how_long_the_run_waited(calibrate, gib_each_way, stalled, seconds):
     moved = Traffic(gib_each_way * GIB, gib_each_way * GIB)
-    model = calibrate(DiskSpeed(GIB, GIB), moved, 20, stalled)
+    model = calibrate(DiskSpeed(GIB, GIB), Packing(), moved, 20, stalled)
     assert model.point(GIB, Traffic(8 * GIB, 8 * GIB)).seconds == seconds
+
+
+@pytest.mark.parametrize(("megabytes_per_second", "share"), [(3000, 1), (500, 0.5), (50, 0.2)])
+def test_a_slower_disk_is_predicted_with_a_stronger_codec(megabytes_per_second, share):
+    trials = [
+        {"sampled_bytes": 1000, "packed_bytes": 500, "nanoseconds": 700},
+        {"sampled_bytes": 1000, "packed_bytes": 200, "nanoseconds": 2500},
+    ]
+    rate = megabytes_per_second * 10**6
+    assert choose_packing(trials, DiskSpeed(rate, rate)).share == share
+
+
+@pytest.mark.parametrize(
+    "trials", [None, "lz4", [7], [{"sampled_bytes": 0}], [{"packed_bytes": 1}]]
+)
+def test_nothing_is_assumed_of_data_that_was_never_sampled(trials):
+    assert choose_packing(trials, DiskSpeed(MIB, MIB)) is None
+
+
+@pytest.mark.parametrize(
+    ("contents", "least", "most"), [("np.arange(N) % 1000", 0, 0.3), ("rng.bytes(8 * N)", 1, 1)]
+)
+def test_a_run_that_pages_shows_how_its_data_compresses(tmp_path, contents, least, most):
+    program = (
+        "import numpy as np; N = 1 << 20; rng = np.random.default_rng(0); "
+        f"kept = [{contents} for _ in range(60)]"
+    )
+    trace = tmp_path / "job.trace"
+    run_ebbtide("-c", program, budget="160M", flags=["--trace", trace]).succeeded()
+    assert least <= analyse(trace, [], 125 * 10**6).packing.share <= most
 
 
 @pytest.mark.parametrize(

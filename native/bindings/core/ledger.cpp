@@ -179,6 +179,18 @@ void bind_ledger(nb::module_& module) {
       .def_prop_ro("spill_read_bytes", total<&JobTotals::spill_read_bytes>)
       .def_prop_ro("spill_written_bytes", total<&JobTotals::spill_written_bytes>)
       .def_prop_ro("compression_saved_bytes", total<&JobTotals::compression_saved_bytes>)
+      .def_prop_ro(
+          "sampled_bytes",
+          [](const Ledger& self) { return self.totals().codec_trials.sampled_bytes.load(); })
+      .def_prop_ro(
+          "codec_trials",
+          [](const Ledger& self) {
+            nb::list trials;
+            for (const CodecTrials::Method& each : self.totals().codec_trials.methods) {
+              trials.append(nb::make_tuple(each.packed_bytes.load(), each.nanoseconds.load()));
+            }
+            return trials;
+          })
       .def_prop_ro("peak_counted_bytes", total<&JobTotals::peak_counted_bytes>)
       .def_prop_ro("peak_live_bytes", total<&JobTotals::peak_live_bytes>);
 }

@@ -273,6 +273,14 @@ class Job:
             processes=ledger.processes,
         )
 
+    def codec_trials(self) -> list[dict[str, int]]:
+        """How samples of the written pages have compressed, by each method."""
+        sampled = self._ledger.sampled_bytes
+        return [
+            {"sampled_bytes": sampled, "packed_bytes": packed, "nanoseconds": nanoseconds}
+            for packed, nanoseconds in self._ledger.codec_trials
+        ]
+
     def _check_disk(self) -> None:
         if time.monotonic() - self._disk_checked >= _DISK_CHECK_SECONDS:
             self._disk_checked = time.monotonic()

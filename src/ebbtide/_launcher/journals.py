@@ -82,7 +82,9 @@ class Journals:
             self._next_sample = 0
             self.poll()
             lost = sum(reader.journal.lost_events for reader in self._readers)
-            self._trace.close({**stats, "lost_events": lost})
+            self._trace.close(
+                {**stats, "lost_events": lost, "codec_trials": self._job.codec_trials()}
+            )
 
     def _open_new_journals(self) -> None:
         job = self._job

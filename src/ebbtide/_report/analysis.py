@@ -17,6 +17,7 @@ from ebbtide._replay.placement import place
 from ebbtide._replay.trace_reader import Recording
 from ebbtide._report.curve import Curve, TimeModel, draw_curve
 from ebbtide._report.holders import Holder, Holdings
+from ebbtide._report.packing import Packing, choose_packing
 from ebbtide._report.timeline import Timeline, number_in
 from ebbtide._system.disk_speed import DiskSpeed, measure_disk
 from ebbtide._system.spill_dir import choose_spill_dir
@@ -55,6 +56,7 @@ class Analysis:
     run: Run
     holders: list[Holder]
     disk: DiskSpeed
+    packing: Packing | None  # None if the trace does not show how the data compresses
     curve: Curve
     # The traffic that is predicted for the traced run itself, if that is far from the truth.
     mispredicted_bytes: int | None
@@ -85,11 +87,10 @@ def analyse(path: Path, budgets: Sequence[int], disk_speed: int | None) -> Analy
         timeline, holdings = Timeline.of(recording.trace), Holdings(recording)
         run = _measured(recording, timeline, holdings)
         moved = Traffic(run.spill_read_bytes, run.spill_written_bytes)
-        times = run.elapsed_seconds, run.stall_seconds
-        if disk_speed is None:
-            model = TimeModel.on_same_disk(_disk_of(recording), moved, *times)
-        else:
-            model = TimeModel.on_another_disk(DiskSpeed(disk_speed, disk_speed), moved, *times)
+        disk = _disk_of(recording) if disk_speed is None else DiskSpeed(disk_speed, disk_speed)
+        packing = choose_packing((recording.trace.ending or {}).get("codec_trials"), disk)
+        fit = TimeModel.on_same_disk if disk_speed is None else TimeModel.on_another_disk
+        model = fit(disk, packing or Packing(), moved, run.elapsed_seconds, run.stall_seconds)
         simulator = Simulator(recording.trace)
         curve = draw_curve(
             lambda budget: model.point(budget, simulator.ours(budget)),
@@ -103,7 +104,15 @@ def analyse(path: Path, budgets: Sequence[int], disk_speed: int | None) -> Analy
             unpaged = (point for point in curve.points if point.written_bytes == 0)
             curve = dataclasses.replace(curve, recommended=next(unpaged, curve.points[-1]))
         return Analysis(
-            run, holdings.at_peak(), model.disk, curve, mispredicted, recording, timeline, holdings
+            run,
+            holdings.at_peak(),
+            model.disk,
+            packing,
+            curve,
+            mispredicted,
+            recording,
+            timeline,
+            holdings,
         )
 
 

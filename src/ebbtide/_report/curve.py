@@ -10,6 +10,7 @@ import numpy as np
 from ebbtide._base.sizes import MIB
 from ebbtide._launcher.budget import SMALLEST_BUDGET
 from ebbtide._planning.simulator import Traffic
+from ebbtide._report.packing import Packing
 from ebbtide._system.disk_speed import DiskSpeed
 from ebbtide._system.geometry import headroom_for
 
@@ -37,29 +38,32 @@ class TimeModel:
     """Predicts a job's run time from its disk traffic."""
 
     disk: DiskSpeed
+    packing: Packing
     working_seconds: float  # what the job takes when it never waits for the disk
     waiting_share: float  # of the disk's time; the rest is hidden behind the job's work
 
     @classmethod
-    def on_same_disk(cls, disk: DiskSpeed, moved: Traffic, seconds: float, stalled: float) -> Self:
+    def on_same_disk(
+        cls, disk: DiskSpeed, packing: Packing, moved: Traffic, seconds: float, stalled: float
+    ) -> Self:
         """Fits the model to a run of `seconds`, whose threads stalled for `stalled` of them."""
-        if (faster := _disk_seconds(disk, moved) / max(seconds, _SHORTEST_RUN)) > 1:
+        if (faster := packing.share * _raw_seconds(disk, moved) / max(seconds, _SHORTEST_RUN)) > 1:
             # The run got more out of the disk than the measurement did.
             read, write = disk.read_bytes_per_second, disk.write_bytes_per_second
             disk = DiskSpeed(round(read * faster), round(write * faster))
-        on_disk = _disk_seconds(disk, moved)
+        on_disk = _disk_seconds(disk, packing, moved)
         working = _working_seconds(seconds, min(stalled, on_disk))
         share = max(seconds - working, 0) / on_disk if on_disk > _MIN_DISK_SECONDS else 1
-        return cls(disk, working, share)
+        return cls(disk, packing, working, share)
 
     @classmethod
     def on_another_disk(
-        cls, disk: DiskSpeed, moved: Traffic, seconds: float, stalled: float
+        cls, disk: DiskSpeed, packing: Packing, moved: Traffic, seconds: float, stalled: float
     ) -> Self:
-        return cls(disk, _working_seconds(seconds, stalled if moved.total_bytes else 0), 1)
+        return cls(disk, packing, _working_seconds(seconds, stalled if moved.total_bytes else 0), 1)
 
     def point(self, budget: int, traffic: Traffic) -> Point:
-        on_disk = _disk_seconds(self.disk, traffic)
+        on_disk = _disk_seconds(self.disk, self.packing, traffic)
         seconds = max(self.working_seconds + self.waiting_share * on_disk, on_disk)
         slowdown = round(seconds / self.working_seconds, 3)
         return Point(budget, traffic.read_bytes, traffic.written_bytes, round(seconds, 3), slowdown)
@@ -70,7 +74,13 @@ def _working_seconds(seconds: float, waited: float) -> float:
     return max(seconds - waited, _MIN_WORKING_SHARE * seconds, _SHORTEST_RUN)
 
 
-def _disk_seconds(disk: DiskSpeed, traffic: Traffic) -> float:
+def _disk_seconds(disk: DiskSpeed, packing: Packing, traffic: Traffic) -> float:
+    """One page is compressed while another is under way, so only the slower of the two counts."""
+    packing_seconds = packing.seconds_per_byte * traffic.total_bytes
+    return max(packing.share * _raw_seconds(disk, traffic), packing_seconds)
+
+
+def _raw_seconds(disk: DiskSpeed, traffic: Traffic) -> float:
     reading = traffic.read_bytes / disk.read_bytes_per_second
     return reading + traffic.written_bytes / disk.write_bytes_per_second
 

@@ -89,10 +89,15 @@ def recommendation(analysis: Analysis) -> str:
 
 
 def disk(analysis: Analysis) -> str:
+    if analysis.packing is None:
+        packing = "and without compression, which only the trace of a run that pages shows"
+    elif analysis.packing.share == 1:
+        packing = "that it does not pay to compress"
+    else:
+        packing = f"compressed to {analysis.packing.share:.0%}"
     return (
         f"for a disk that writes {format_size(analysis.disk.write_bytes_per_second)}/s "
-        f"and reads {format_size(analysis.disk.read_bytes_per_second)}/s, in whole pages "
-        "and without compression"
+        f"and reads {format_size(analysis.disk.read_bytes_per_second)}/s, in whole pages {packing}"
     )
 
 
