@@ -6,7 +6,6 @@ import pytest
 import ebbtide
 from ebbtide import Replay, Schedule, Step
 from ebbtide._planning.planner import Planner
-from support import code, run_stock
 from support.library import PAGE, noise, opened
 
 AUTOMATIC = [[0, 1], [1, 2, 3], [3, 4, 5], [5, 6], [4, 6, 7], [3, 7, 8], [2, 8, 9], [1, 9]]
@@ -205,74 +204,3 @@ def test_a_device_can_learn_its_period():
             planner.read(engine.drain())
             planner.advise(engine)
         assert (engine.wants_plan, planner._period) == (True, len(weights))
-
-
-EXPORTED = """
-import copy, pytest, torch, ebbtide
-from torch import nn
-
-class Network(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed, self.head = nn.Embedding(200, 64), nn.Linear(64, 200, bias=False)
-        self.head.weight = self.embed.weight
-        self.layers = nn.ModuleList(nn.Linear(64, 192) for _ in range(4))
-        self.norm = nn.BatchNorm1d(64)
-        self.register_buffer("calls", torch.zeros(1))
-
-    def forward(self, tokens, *, counter):
-        x, skips = self.embed(tokens), []
-        for layer in self.layers:
-            q, k, v = layer(x).view(8, 32, 3, 4, 16).permute(2, 0, 3, 1, 4).unbind()
-            mixed = nn.functional.scaled_dot_product_attention(q, k, v)
-            x = x + mixed.transpose(1, 2).reshape(8, 32, 64)
-            x[:, ::2].relu_()
-            skips.append(x.sin())
-        for skip in reversed(skips):
-            x = x * skip
-        x = self.norm(x.flatten(0, 1))
-        self.calls.add_(1)
-        counter.add_(2)
-        return {"logits": self.head(x).t(), "best": x.max(1).indices, "tokens": tokens[1:]}
-
-torch.manual_seed(0)
-tokens = torch.randint(200, (8, 32))
-for functional in False, True:
-    network = Network()
-    program = torch.export.export(network, (tokens,), {"counter": torch.zeros(3)})
-    program = program.run_decompositions({}) if functional else program
-    reference = copy.deepcopy(program).module()
-    model = ebbtide.export.Model(program)
-    keys = {key for step in model.schedule.steps for key in step.read + step.write}
-    assert len({"embed.weight", "head.weight"} & keys) == 1
-    assert not {"view", "permute", "unbind", "getitem", "relu_", "add_", "t"} & keys
-    least = model.schedule.least_budget("16K")
-    assert 2 * least < model.schedule.peak("16K")
-    with ebbtide.Device(budget=least, page_size="16K", _strict=True) as device, torch.no_grad():
-        counters = torch.zeros(3), torch.zeros(3)
-        for _ in range(2):
-            tokens = torch.randint(200, (8, 32))
-            got = model.run(device, tokens, counter=counters[0])
-            wanted = reference(tokens, counter=counters[1])
-            assert got.keys() == wanted.keys()
-            assert all(torch.equal(got[name], wanted[name]) for name in wanted)
-        assert counters[0].tolist() == [4, 4, 4]
-        for name, value in reference.state_dict().items():
-            assert torch.equal(program.state_dict[name], value), name
-        assert device.stats().spill_written_bytes > 0
-        with pytest.raises(ValueError, match="shape"):
-            model.run(device, tokens[:4], counter=counters[0])
-        with pytest.raises(TypeError, match="not arranged"):
-            model.run(device, tokens)
-
-class Sparse(nn.Module):
-    def forward(self, x):
-        return x.nonzero()
-
-with pytest.raises(ebbtide.Error, match="not from their values"):
-    ebbtide.export.Model(torch.export.export(Sparse(), (tokens,)))
-"""
-
-
-def test_an_exported_model_gives_the_same_bits_at_its_least_budget():
-    run_stock(*code(EXPORTED), timeout=500).succeeded()

@@ -65,6 +65,7 @@ class Graph:
                     self.outputs = self._layouts(tree_leaves(self._arguments(node)[0]))
                 elif node.op != "call_module" or node.users:  # else it only checks the inputs
                     raise Error(f"cannot schedule the node {node.name!r}, which is a {node.op}")
+        del self._keys, self._fake, self._values  # the fake tensors take megabytes
 
     def _add_input(self, node: torch.fx.Node, example: Any) -> None:
         if isinstance(example, torch.Tensor):
