@@ -65,6 +65,8 @@ class Device final : private PoolOwner {
   Outcome learn();
   // Advances the clock of a plan that the caller declared, rather than one that was learned.
   Outcome tick(Range block);
+  // Starts evicting the range's unpinned pages, which such a plan has no room to keep.
+  Outcome evict_soon(Range range);
   std::uint64_t ticks() { return residency_->prediction().follower().ticks(); }
 
   // Blocks (blocks.cpp). None of these waits for a stream.

@@ -14,6 +14,7 @@ Outcome Device::learn() {
   const Call call(*this);
   EBBTIDE_CHECK(call.check_open());
   EBBTIDE_CHECK(residency_->start_prediction(nullptr, false));
+  residency_->prediction().follower().set_declared(false);
   learning_ = true;
   return {};
 }
@@ -21,9 +22,20 @@ Outcome Device::learn() {
 Outcome Device::tick(Range block) {
   const Call call(*this);
   EBBTIDE_CHECK(call.check_open());
-  residency_->prediction().follower().tick(block);
+  Follower& follower = residency_->prediction().follower();
+  follower.set_declared(true);
+  follower.tick(block);
   residency_->watch();
   return {};
+}
+
+Outcome Device::evict_soon(Range range) {
+  const Call call(*this);
+  EBBTIDE_CHECK(call.check_open());
+  poll();
+  const Status status = residency_->evict_soon(range);
+  if (residency_->needs_io_threads()) start_io_threads();
+  return status;
 }
 
 }  // namespace ebbtide

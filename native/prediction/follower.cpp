@@ -25,6 +25,7 @@ void Follower::follow(const Plan& plan) {
 
 bool Follower::touched(Address address, bool affects_trust) {
   if (!advance_to_now()) return false;
+  if (is_declared()) return true;
   const bool predicted = match(round_down(address, page_size_));
   if (affects_trust) trust_ += ((predicted ? kFullTrust : 0) - trust_) / 32;
   return predicted;

@@ -34,6 +34,13 @@ class Follower {
   bool touched(Address address, bool affects_trust);
   bool is_trusted() const { return trust_ >= kTrusted; }
 
+  // The owner of a declared plan knows its position, and reads ahead by itself. Touches then change
+  // neither the position nor the trust, and the plan only ranks victims. Any thread may set this.
+  void set_declared(bool is_declared) {
+    is_declared_.store(is_declared, std::memory_order_relaxed);
+  }
+  bool guides_read_ahead() const { return is_trusted() && !is_declared(); }
+
   // Visits the pages that will be touched or freed, soonest first, for at most `uses` uses and one
   // period. `visit(address, is_freed)` returns whether to go on.
   template <class Visit>
@@ -70,6 +77,7 @@ class Follower {
   bool is_done(std::uint64_t number) const {
     return number < seen_end_ && done_[number % done_.size()];
   }
+  bool is_declared() const { return is_declared_.load(std::memory_order_relaxed); }
   bool advance_to_now();
   std::uint64_t first_use_of(std::uint64_t tick) const;
   std::optional<std::uint64_t> find(Address page, std::uint64_t from, std::uint64_t to) const;
@@ -80,6 +88,7 @@ class Follower {
   std::size_t page_size_ = 0;
   MappedArray<Allocation> blocks_;
   std::atomic<std::uint64_t> ticks_{0};
+  std::atomic<bool> is_declared_{false};
 
   Plan plan_;
   std::uint64_t ticks_seen_ = 0;

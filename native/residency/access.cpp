@@ -110,7 +110,7 @@ void Residency::record_touch(Page& page, Address address, Access access, Use use
     pages.enqueue_as_used(*oldest);
   }
   if (!policy.has_evicted() || use == Use::kStep) return;
-  if (policy.prediction.follower().is_trusted()) read_ahead.request_by_plan();
+  if (policy.prediction.follower().guides_read_ahead()) read_ahead.request_by_plan();
   if (!was_foreseen && config.serves_faults) read_ahead.request_run_after(page);
 }
 

@@ -142,6 +142,20 @@ void Residency::offload_all() {
   while (const std::optional<Frame> frame = frames.take_ready()) frames.keep_idle(*frame);
 }
 
+Status Residency::evict_soon(Range range) {
+  const Locked locked(pages.lock());
+  for (Page& page : pages.under(range)) {
+    if (std::ranges::count(kEvictableQueues, page.queue()) == 0 || page.is_pinned()) continue;
+    if (page.is_dirty()) {
+      pages.enqueue(page, Queue::kOffloading);
+      io_signal.wake_one();
+    } else {
+      EBBTIDE_TRY(evictor.evict(page, false));
+    }
+  }
+  return {};
+}
+
 std::size_t Residency::resident_bytes(Range range) {
   const Locked locked(pages.lock());
   std::size_t bytes = 0;

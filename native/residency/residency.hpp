@@ -103,6 +103,9 @@ class Residency : private ResidencyParts {
   Status offload(Range range);
   // The same for every page with a frame of its own. A page that cannot be saved stays.
   void offload_all();
+  // Any range. Evicts the clean pages that are not pinned, and leaves the dirty ones to the I/O
+  // threads. Each keeps its frame until another page needs it.
+  Status evict_soon(Range range);
   // Any range. How much of it can be used without a transfer.
   std::size_t resident_bytes(Range range);
   // Whether the page at this address is still the kernel's mapping of a file.

@@ -232,6 +232,20 @@ void bind_plans(nb::class_<Core>& type) {
   });
   type.def("learn", [](const Core& core) { core.require(core.require_open()->device->learn()); })
       .def("ticks", [](const Core& core) { return core.require_open()->device->ticks(); })
+      .def("evict_soon",
+           [](const Core& core, Address start, std::size_t size) {
+             call_device(core, [&](Device& device) { return device.evict_soon({start, size}); });
+           })
+      .def("load_soon",
+           [](const Core& core, Address start, std::size_t size) {
+             call_device(core, [&](Device& device) { return device.prefetch({start, size}); });
+           })
+      .def("resident_bytes",
+           [](const Core& core, Address start, std::size_t size) {
+             std::size_t bytes = 0;
+             core.require(core.require_open()->device->resident_bytes({start, size}, bytes));
+             return bytes;
+           })
       .def("tick", [](const Core& core, Address start, std::size_t size) {
         core.require(core.require_open()->device->tick({start, size}));
       });

@@ -109,6 +109,12 @@ class Engine(_device.Core):
         for worker in list(self.workers.values()):
             worker.synchronize()
 
+    def last_tasks_with_views(self) -> list[Point]:
+        """For each host stream, the point after the latest task that was given views."""
+        with self.lock:
+            workers = self.workers.values()
+            return [(w.number, w._tasks_with_views[-1]) for w in workers if w._tasks_with_views]
+
     def wait(self, point: Point) -> None:
         worker = self.current_worker()
         if worker is None:

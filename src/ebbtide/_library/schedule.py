@@ -9,6 +9,8 @@ from ebbtide._library.arguments import Size, to_bytes
 
 _HOST_ALIGNMENT = 64
 
+Group = tuple[Hashable, ...]
+
 
 @dataclass(frozen=True, init=False)
 class Step:
@@ -59,6 +61,7 @@ class Schedule:
         self._sizes = {key: to_bytes(size, f"the size of {key!r}") for key, size in sizes.items()}
         self._steps = tuple(steps)
         self._uses: dict[Hashable, list[int]] = {}  # the steps, in order
+        self._writes: dict[Hashable, list[int]] = {}
         self._long_lived = set(self._known(keep, "keep"))
         self._offloaded = set(self._known(offload, "offload"))
         for index, step in enumerate(self._steps):
@@ -67,6 +70,8 @@ class Schedule:
             self._long_lived.update(key for key in step.read if key not in self._uses)
             for key in self._known(step.read + step.write, f"step {index}"):
                 self._uses.setdefault(key, []).append(index)
+            for key in step.write:
+                self._writes.setdefault(key, []).append(index)
 
         self._groups = [group for each in groups if (group := self._known(each, "a group"))]
         grouped: set[Hashable] = set()
@@ -109,9 +114,11 @@ class Schedule:
             return range(len(self._steps) + 1)
         return range(self._uses[key][0], self._uses[key][-1] + 1)
 
-    def _places(self, geometry: Geometry) -> dict[Hashable, Place]:
+    def _places(
+        self, geometry: Geometry, groups: Iterable[Group] | None = None
+    ) -> dict[Hashable, Place]:
         places = {}
-        for number, group in enumerate(self._groups):
+        for number, group in enumerate(self._groups if groups is None else groups):
             offset = 0
             for key in group:
                 last_byte = offset + max(self._sizes[key] + geometry.padding, 1) - 1

@@ -1,9 +1,7 @@
-"""Runs a schedule on a device, and tells the engine what is to come."""
+"""Runs a schedule on a device."""
 
-import itertools
 import threading
-from array import array
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,12 +13,12 @@ from ebbtide._library.arguments import Bytes, address_of, host_bytes
 from ebbtide._library.backing import CopiedBacking
 from ebbtide._library.buffer import Buffer
 from ebbtide._library.device import Device
-from ebbtide._library.schedule import Geometry, Schedule
+from ebbtide._library.schedule import Geometry, Group, Schedule
+from ebbtide._library.schedule_layout import Layout
+from ebbtide._library.schedule_order import StreamOrder
+from ebbtide._library.schedule_pager import Pager
 from ebbtide._library.streams import TO_DEVICE, Stream, number_of
 from ebbtide._library.uncopyable import Uncopyable
-from ebbtide._planning.planner import LONG_LIVED, PLANNED_USE
-
-Group = tuple[Hashable, ...]
 
 
 class Replay(Uncopyable, Mapping[Hashable, Buffer]):
@@ -41,20 +39,22 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
         self._least_budget = schedule._least_budget(self._geometry)
         self._require_budget()
         self._buffers: dict[Hashable, Buffer] = {}
+        self._unborn: dict[Hashable, Buffer] = {}  # allocated early, with others on their page
         # Each action runs once no stream uses its buffer.
         self._deferred: dict[Hashable, Callable[[Buffer], object]] = {}
         self._running = threading.Lock()
         self._closed = False
 
-        self._allocations: list[list[Group]] = [[] for _ in schedule.steps]
         checked = {key: self._check_home(key, home) for key, home in (homes or {}).items()}
         for group in schedule._groups:
-            if schedule._long_lived.isdisjoint(group):
-                self._allocations[min(schedule._uses[key][0] for key in group)].append(group)
-            else:
+            if not schedule._long_lived.isdisjoint(group):
                 self._allocate_long_lived(group, checked)
         self._persistent_keys = set(self._buffers)
-        self._plan = self._lay_out()
+        self._grouped = {key for group in schedule._groups if len(group) > 1 for key in group}
+        self._layout = Layout(schedule, self._geometry, self._buffers)
+        least_frames = self._least_budget[0] // engine.page_size
+        self._pager = Pager(engine, self._layout, self._buffers, least_frames)
+        self._order = StreamOrder()
 
     def __getitem__(self, key: Hashable) -> Buffer:
         return self._buffers[key]
@@ -76,32 +76,33 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
         execute: Callable[[int], object],
         *,
         inputs: Mapping[Any, Any] | None = None,
-        stream: Stream | None = None,
+        stream: Stream | Sequence[Stream] | None = None,
     ) -> None:
         """Goes through the steps once, calling `execute(index)` with each one's buffers pinned.
 
         `inputs` gives long-lived buffers new contents first, after the work that still uses the
         old ones. They are copied, so the caller may change them as soon as this returns.
-        With a `stream`, `execute` may queue its work there and return.
+        With a `stream`, `execute` may queue its work there and return. Given a list with a stream
+        for each step, the replay makes them wait for each other wherever steps share a buffer.
         """
         if self._closed:
             raise Closed("the replay is closed")
         self._require_budget()
-        engine = self._device._engine
-        number_of(stream, engine)
+        streams = self._check_streams(stream)
         checked = {key: self._check_input(key, each) for key, each in (inputs or {}).items()}
         if not self._running.acquire(blocking=False):
             raise Error("the replay is running already")
         try:
             for key, contents in checked.items():
                 self._load_input(self._buffers[key], contents)
-            engine.offer(engine.ticks(), *self._plan)  # only a hint; results do not depend on it
-            for index in range(len(self._allocations)):
-                self._run_step(index, execute, stream)
+            self._pager.begin_run()
+            for index, each in enumerate(streams):
+                self._run_step(index, execute, each, is_ordered=each is not stream)
         finally:
             for key in self._buffers.keys() - self._persistent_keys:  # left by a step that failed
                 del self._buffers[key]
                 self._deferred.pop(key, None)
+            self._unborn.clear()
             self._running.release()
 
     def close(self) -> None:
@@ -129,6 +130,22 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
                 budget,
             )
 
+    def _check_streams(self, stream: Stream | Sequence[Stream] | None) -> Sequence[Stream | None]:
+        """Returns the stream of each step."""
+        engine, steps = self._device._engine, len(self._schedule.steps)
+        if isinstance(stream, str) or not isinstance(stream, Sequence):
+            number_of(stream, engine)
+            return [stream] * steps
+        if len(stream) != steps:
+            raise ValueError(
+                f"the schedule has {steps:,} steps, but stream lists {len(stream):,}; give one "
+                "stream, or one for each step"
+            )
+        for index, each in enumerate(stream):
+            if number_of(each, engine) == 0:
+                raise TypeError(f"the stream of step {index} must be an ebbtide.Stream, not None")
+        return list(stream)
+
     def _check_array(self, key: Hashable, memory: Any, role: str) -> Bytes:
         schedule = self._schedule
         if key not in schedule._sizes:
@@ -142,7 +159,7 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
 
     def _check_home(self, key: Hashable, memory: Any) -> Bytes:
         home = self._check_array(key, memory, "home")
-        if self._is_written(key) and not home.flags.writeable:
+        if key in self._schedule._writes and not home.flags.writeable:
             raise ValueError(f"a step writes {key!r}, but its home is read-only")
         return home
 
@@ -170,16 +187,16 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
             self._discard(buffer)  # or the old contents would be loaded, only to be overwritten
         self._copy(buffer, contents)
 
-    def _is_written(self, key: Hashable) -> bool:
-        schedule = self._schedule
-        return any(key in schedule.steps[index].write for index in schedule._uses.get(key, ()))
-
     def _allocate_long_lived(self, group: Group, homes: dict[Hashable, Bytes]) -> None:
         """Makes buffers that last as long as the replay."""
         if len(group) == 1 and (key := group[0]) in homes:
             self._buffers[key] = self._device.adopt(homes[key], name=str(key))
             return
-        self._allocate(group, None, persistent=True)
+        # With this alignment, a group touches no more pages than the least budget allows for.
+        last = group[-1]
+        size = self._places[last].offset + self._schedule._sizes[last] + self._geometry.padding
+        alignment = min(1 << max(size - 1, 1).bit_length(), self._geometry.page)
+        self._buffers |= self._allocate(group, None, alignment, persistent=True)
         for key in group:
             if key not in homes:
                 self._buffers[key].clear()
@@ -194,64 +211,54 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
         finally:
             pin.release()
 
-    def _allocate(self, group: Group, stream: Stream | None, *, persistent: bool) -> None:
+    def _allocate(
+        self, group: Group, stream: Stream | None, alignment: int, *, persistent: bool
+    ) -> dict[Hashable, Buffer]:
         device, sizes = self._device, self._schedule._sizes
         buffers = [
             Buffer(device, sizes[key], stream=stream, name=str(key), persistent=persistent)
             for key in group
         ]
-        # With this alignment, a group touches no more pages than the least budget allows for.
-        size = self._places[group[-1]].offset + sizes[group[-1]] + self._geometry.padding
-        alignment = min(1 << max(size - 1, 1).bit_length(), self._geometry.page)
         _device.allocate_group(buffers, number_of(stream, device._engine), alignment)
-        self._buffers.update(zip(group, buffers, strict=True))
+        return dict(zip(group, buffers, strict=True))
 
-    def _lay_out(self) -> tuple[bytes, bytes]:
-        """Builds the plan.
-
-        Each step is a tick, and so is each allocation, since a plan names a block by its tick.
-        """
-        first_uses = array("I")
-        uses: list[bytes] = []
-        allocated_at: dict[Hashable, int] = {}
-        for step, allocations in zip(self._schedule.steps, self._allocations, strict=True):
-            for key in itertools.chain(*allocations):
-                allocated_at[key] = len(first_uses)
-                first_uses.append(len(uses))
-            first_uses.append(len(uses))
-            for key in step.read + step.write:
-                size = max(self._schedule._sizes[key], 1)
-                for offset in self._page_offsets(key):
-                    if key in allocated_at:
-                        place = -(-(min(offset, size - 1) << 64) // size)
-                        uses.append(PLANNED_USE.pack(place, allocated_at[key], False))
-                    else:
-                        address = self._buffers[key].address + offset
-                        uses.append(PLANNED_USE.pack(address, LONG_LIVED, False))
-        return first_uses.tobytes(), b"".join(uses)
-
-    def _page_offsets(self, key: Hashable) -> Iterator[int]:
-        place = self._places[key]
-        return (max(page * self._geometry.page - place.offset, 0) for page in place.pages)
+    def _allocate_block(self, number: int, stream: Stream | None) -> None:
+        keys = self._layout.blocks[number]
+        buffers = self._allocate(keys, stream, self._geometry.page, persistent=False)
+        self._pager.allocated(number, buffers[keys[0]].address)
+        (self._buffers if keys[0] in self._grouped else self._unborn).update(buffers)
 
     def _run_step(
-        self, index: int, execute: Callable[[int], object], stream: Stream | None
+        self,
+        index: int,
+        execute: Callable[[int], object],
+        stream: Stream | None,
+        *,
+        is_ordered: bool,
     ) -> None:
-        engine, buffers, step = self._device._engine, self._buffers, self._schedule.steps[index]
-        for group in self._allocations[index]:
-            self._allocate(group, stream, persistent=False)
-            for key in group:
-                engine.tick(buffers[key].address, buffers[key].size)
-        engine.tick(0, 0)
+        buffers, step = self._buffers, self._schedule.steps[index]
+        for number in self._layout.allocations[index]:
+            self._allocate_block(number, stream)
         keys = dict.fromkeys(step.read + step.write)
         for key in keys:
             self._deferred.pop(key, None)
+            if key in self._unborn:
+                buffers[key] = self._unborn.pop(key)
+        self._pager.make_room(index)
+        if is_ordered and stream is not None:
+            self._order.before(step, stream)
         with self._device.pin(
             read=map(buffers.__getitem__, step.read),
             write=map(buffers.__getitem__, step.write),
             stream=stream,
         ):
-            execute(index)
+            self._pager.load_ahead(index)
+            try:
+                execute(index)
+            finally:  # a step that fails may have queued some of its work
+                if is_ordered and stream is not None:
+                    self._order.after(step, stream)
+        self._pager.after_step(index)
         for key in keys:
             self._after_use(key, index)
         for key in [key for key in self._deferred if not buffers[key]._pending()]:
@@ -267,6 +274,7 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
             self._deferred[key] = self._discard
         else:
             self._buffers.pop(key).free()
+            self._order.forget(key)
 
     def _discard(self, buffer: Buffer) -> None:
         page = self._geometry.page

@@ -87,6 +87,13 @@ TEST_CASE("a plan loses trust when it stops coming true, and wins it back") {
   CHECK(run(page(1)));
   CHECK_FALSE(run(page(2)));
   CHECK(run(page(1)));
+  CHECK(follower.guides_read_ahead());
+
+  SUBCASE("unless it was declared, and then it only ranks victims") {
+    follower.set_declared(true);
+    CHECK(run(page(2)));
+    CHECK_FALSE(follower.guides_read_ahead());
+  }
 }
 
 }  // namespace
