@@ -8,6 +8,7 @@ For a slow disk, run it under benchmarks/throttled 250.
 import argparse
 import collections
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import math
@@ -85,6 +86,15 @@ class Graph:
         self.last_uses = {key: each for each in operators for key in each.read + each.write}
         steps = [ebbtide.Step(read=each.read, write=each.write) for each in operators]
         self.schedule = ebbtide.Schedule(self.sizes, steps)
+
+    def replace_kernels_with_sleeps(self, seconds: float) -> None:
+        """As on an accelerator, the work takes no processor time. The longest takes `seconds`."""
+        for index, operator in enumerate(self.operators):
+            is_product = operator.kernel not in (np.positive, through_tanh, update)
+            pause = seconds if is_product else seconds / 16
+            kernel = lambda *_, pause=pause: time.sleep(pause)  # noqa: E731
+            self.operators[index] = dataclasses.replace(operator, kernel=kernel)
+        self.last_uses = {key: each for each in self.operators for key in each.read + each.write}
 
     def initial(self, key: str) -> np.ndarray:
         random = np.random.default_rng(list(key.encode()))
@@ -169,7 +179,9 @@ class Result:
 
 def train(graph: Graph, options: argparse.Namespace, lanes: int, *, scheduled: bool) -> Result:
     with contextlib.ExitStack() as stack:
-        device = ebbtide.Device(budget=options.budget, spill_dir=options.spill_dir)
+        device = ebbtide.Device(
+            budget=options.budget, page_size=options.page_size, spill_dir=options.spill_dir
+        )
         stack.enter_context(device)
         queues = [device.stream() for _ in range(lanes)] or [None]
         streams = [queues[operator.lane % len(queues)] for operator in graph.operators]
@@ -216,6 +228,8 @@ def measure(name: str, options: argparse.Namespace) -> None:
     shrink = 4 if options.quick else 1
     widths = [700, 1500, 350, 1300, 1100, 1200] * 4 + [900] if name == "ragged" else [1024] * 25
     graph = Graph([each // shrink for each in widths], 2048 // shrink, has_homes=name == "homes")
+    if options.sleep is not None:
+        graph.replace_kernels_with_sleeps(options.sleep)
     least = belady(graph, options.budget, options.iterations)
     print(
         f"{name}: a peak of {graph.schedule.peak(64) / MIB:.0f} MiB in "
@@ -245,6 +259,8 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="+", choices=range(4), default=[0, 1, 3])
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
     parser.add_argument("--budget", type=lambda text: parse_size(text, whole=0))
+    parser.add_argument("--page-size")
+    parser.add_argument("--sleep", type=float, help="sleep this long for each matrix product")
     parser.add_argument("--iterations", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="a sixteenth of each size")
     parser.add_argument("--spill-dir")

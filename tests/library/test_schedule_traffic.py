@@ -31,9 +31,9 @@ def training(layers=12):
     return Schedule(sizes, forward + backward)
 
 
-def scrambled(seed):
+def scrambled(seed, unit=PAGE):
     choose = random.Random(seed)
-    sizes = {key: choose.randint(1, 4) * PAGE for key in range(40)}
+    sizes = {key: choose.randint(1, 4 * PAGE // unit) * unit for key in range(40)}
     steps = [Step(read=choose.sample(range(12), 1), write=[12])]
     for key in range(13, 40):
         read = choose.sample(range(key), 2)
@@ -119,6 +119,25 @@ def test_a_replay_moves_little_more_than_beladys_pager(schedule, frames, queuein
 def test_queued_work_causes_no_traffic_where_the_peak_fits(queueing):
     with opened(training().peak(PAGE) // PAGE) as device:
         assert traffic(device, training(), queueing) == 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_buffers_of_any_size_run_at_the_least_budget_and_need_no_disk_at_the_peak(seed):
+    schedule, queueing = scrambled(seed, unit=1000), ["direct", "three streams"][seed % 2]
+    with opened(schedule.least_budget(PAGE) // PAGE) as device:
+        assert traffic(device, schedule, queueing) > 0
+    for spill_limit in 0, "64M":
+        with opened(schedule.peak(PAGE) // PAGE, spill_limit=spill_limit) as device:
+            assert traffic(device, schedule, "direct") == 0
+
+
+def test_the_ends_of_large_buffers_share_pages():
+    steps = [Step(write=[key]) for key in range(16)] + [Step(read=[key]) for key in range(16)]
+    sizes = dict.fromkeys(range(16), 5 * PAGE // 4) | {"wide": 5 * PAGE}
+    schedule = Schedule(sizes, [*steps, Step(write=["wide"])])
+    assert schedule.peak(PAGE) == 32 * PAGE
+    with opened(20) as device:
+        assert traffic(device, schedule, "direct") == 0
 
 
 @pytest.mark.parametrize("is_pinned", [False, True])

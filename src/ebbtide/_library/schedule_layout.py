@@ -1,7 +1,7 @@
 """Says which pages each step of a replay uses, before most of its buffers have an address.
 
 Short-lived buffers are allocated in *blocks* that start on a page, so that no two blocks share one,
-wherever the pool puts them. A block is a group, one large buffer, or a page of small ones.
+wherever the pool puts them.
 """
 
 import itertools
@@ -26,12 +26,13 @@ class Site(NamedTuple):
 
 class Layout:
     def __init__(
-        self, schedule: Schedule, geometry: Geometry, long_lived: Mapping[Hashable, Buffer]
+        self,
+        schedule: Schedule,
+        geometry: Geometry,
+        long_lived: Mapping[Hashable, Buffer],
+        blocks: list[Group],
     ) -> None:
-        self._schedule, self._geometry = schedule, geometry
-        self.blocks = self._pack(
-            [group for group in schedule._groups if group[0] not in long_lived]
-        )
+        self._schedule, self._geometry, self.blocks = schedule, geometry, blocks
         self.spans: list[Span] = []
         self.sites: list[Site] = []
         # For each step: the blocks that it allocates, and the spans that it uses.
@@ -71,33 +72,6 @@ class Layout:
                         share = -(-(index << 64) // self.block_pages[block])
                         uses.append(PLANNED_USE.pack(share, allocated_at[block], False))
         return first_uses.tobytes(), b"".join(uses)
-
-    def _pack(self, groups: list[Group]) -> list[Group]:
-        """Gives a page to small buffers that are born together and live about equally long.
-
-        Their lifetimes leave no gap, so the page is never alive when none of them is.
-        """
-        schedule, geometry = self._schedule, self._geometry
-        room = geometry.page - geometry.padding
-        blocks: list[list[Hashable]] = []
-        shared: list[list[Hashable]] = []
-        filling: dict[int, tuple[list[Hashable], int, int]] = {}  # each with its size and its end
-        for group in sorted(groups, key=lambda group: schedule._uses[group[0]][0]):
-            key = group[0]
-            size, lifetime = geometry.rounded(schedule._sizes[key]), schedule._lifetime(key)
-            if len(group) > 1 or 2 * size > room or key in schedule._offloaded:
-                blocks.append(list(group))
-                continue
-            kind = len(lifetime).bit_length() // 2
-            block, filled, end = filling.get(kind, ([], room, 0))
-            if filled + size > room or lifetime.start > end:
-                block, filled, end = [], 0, 0
-                shared.append(block)
-            block.append(key)
-            filling[kind] = block, filled + size, max(end, lifetime.stop)
-        for block in shared:  # while the start of a page is taken, no other block can move in
-            block.sort(key=lambda key: -schedule._uses[key][-1])
-        return [tuple(block) for block in blocks + shared]
 
     def _pages_of(self, buffer: Buffer) -> range:
         page, padding = self._geometry.page, self._geometry.padding

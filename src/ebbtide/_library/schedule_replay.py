@@ -16,6 +16,7 @@ from ebbtide._library.device import Device
 from ebbtide._library.schedule import Geometry, Group, Schedule
 from ebbtide._library.schedule_layout import Layout
 from ebbtide._library.schedule_order import StreamOrder
+from ebbtide._library.schedule_packing import pack
 from ebbtide._library.schedule_pager import Pager
 from ebbtide._library.streams import TO_DEVICE, Stream, number_of
 from ebbtide._library.uncopyable import Uncopyable
@@ -35,23 +36,29 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
         self._device, self._schedule = device, schedule
         engine = device._engine
         self._geometry = Geometry(engine.page_size, engine.alignment, engine.padding)
-        self._places = schedule._places(self._geometry)
         self._least_budget = schedule._least_budget(self._geometry)
         self._require_budget()
         self._buffers: dict[Hashable, Buffer] = {}
-        self._unborn: dict[Hashable, Buffer] = {}  # allocated early, with others on their page
+        self._unborn: dict[Hashable, Buffer] = {}  # allocated early, with others in their block
         # Each action runs once no stream uses its buffer.
         self._deferred: dict[Hashable, Callable[[Buffer], object]] = {}
         self._running = threading.Lock()
         self._closed = False
 
         checked = {key: self._check_home(key, home) for key, home in (homes or {}).items()}
+        short_lived, homeless = [], []
         for group in schedule._groups:
-            if not schedule._long_lived.isdisjoint(group):
+            if schedule._long_lived.isdisjoint(group):
+                short_lived.append(group)
+            elif checked.keys().isdisjoint(group):
+                homeless.append(group)
+            else:
                 self._allocate_long_lived(group, checked)
+        for group in pack(schedule, self._geometry, homeless, self._least_budget[0]):
+            self._allocate_long_lived(group, checked)
         self._persistent_keys = set(self._buffers)
         self._grouped = {key for group in schedule._groups if len(group) > 1 for key in group}
-        self._layout = Layout(schedule, self._geometry, self._buffers)
+        self._layout = Layout(schedule, self._geometry, self._buffers, self._pack(short_lived))
         least_frames = self._least_budget[0] // engine.page_size
         self._pager = Pager(engine, self._layout, self._buffers, least_frames)
         self._order = StreamOrder()
@@ -118,6 +125,12 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
                 buffer.free()
         if not self._device.closed:
             self._device._engine.offer(0, b"", b"")
+
+    def _pack(self, groups: list[Group]) -> list[Group]:
+        """A block is allocated whole, so large ones need tiers with room beyond the peak."""
+        is_roomy = self._device._engine.capacity() >= sum(self._schedule._sizes.values())
+        largest = self._least_budget[0] if is_roomy else self._geometry.page
+        return pack(self._schedule, self._geometry, groups, largest)
 
     def _require_budget(self) -> None:
         (least, what), budget = self._least_budget, self._device.budget
@@ -193,8 +206,8 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
             self._buffers[key] = self._device.adopt(homes[key], name=str(key))
             return
         # With this alignment, a group touches no more pages than the least budget allows for.
-        last = group[-1]
-        size = self._places[last].offset + self._schedule._sizes[last] + self._geometry.padding
+        place = self._schedule._places(self._geometry, [group])[group[-1]]
+        size = place.offset + self._schedule._sizes[group[-1]] + self._geometry.padding
         alignment = min(1 << max(size - 1, 1).bit_length(), self._geometry.page)
         self._buffers |= self._allocate(group, None, alignment, persistent=True)
         for key in group:
