@@ -38,6 +38,7 @@ struct Backing {
   std::uint32_t bytes;
   std::uint64_t place;
   Encoding encoding = Encoding::kRaw;
+  bool is_scattered = false;  // for kCaller: `place` is the address of a ScatteredMemory instead
   std::uint64_t repeated_word = 0;
   // For a slot: the equal parts of the page that have been zeroed since it was written.
   std::bitset<512> zeroed_parts{};

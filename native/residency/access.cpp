@@ -197,6 +197,29 @@ void Residency::prefetch(Range range) {
   }
 }
 
+Status Residency::load(Range range, std::size_t limit) {
+  prefetch(range);
+  const Locked locked(pages.lock());
+  // Fetched pages are the last to be evicted, so one page of the range does not push another out.
+  for (Page& page : pages.under(range)) {
+    if (std::ranges::count(kEvictableQueues, page.queue()) == 0) continue;
+    policy.replacement.record_fetch(page);
+    pages.enqueue(page, Queue::kFetched);
+  }
+  for (Page& page : pages.under(range)) {
+    pages.wait_until_usable(page);
+    const bool has_contents = pages.has_valid_backing(page) && page.backing.needs_transfer();
+    if (page.state() != State::kAbsent || !has_contents) continue;
+    if (pages.pinned_count() >= limit / pages.page_size()) break;
+    pages.add_pin(page);  // so that other pins leave a frame for it
+    const Status filled = loader.fill(page, std::nullopt);
+    pages.drop_pin(page);
+    EBBTIDE_TRY(filled);
+    pages.enqueue(page, Queue::kFetched);
+  }
+  return {};
+}
+
 bool Residency::is_writable(Range range) {
   return std::ranges::all_of(pages.under(range), &Page::is_writable);
 }

@@ -78,6 +78,16 @@ Status Residency::adopt(Range range, std::byte* memory) {
   return {};
 }
 
+Status Residency::adopt(Address page, ScatteredMemory& memory) {
+  const Locked locked(pages.lock());
+  Page& adopted = pages.at(page);
+  pages.wait_until_not_busy(adopted);
+  EBBTIDE_TRY(evictor.discard(adopted));
+  adopted.backing = {Backing::Kind::kCaller, 0, 0, 0, address_of(&memory)};
+  adopted.backing.is_scattered = true;
+  return {};
+}
+
 Status Residency::write_back(Range range) {
   const Locked locked(pages.lock());
   for (Page& page : pages.under(range)) {
@@ -90,6 +100,25 @@ Status Residency::write_back(Range range) {
     EBBTIDE_TRY(saved);
   }
   return {};
+}
+
+Status Residency::save(Range range) {
+  const Locked locked(pages.lock());
+  Status left_out;
+  for (Page& page : pages.under(range)) {
+    pages.wait_until_not_busy(page);
+    if (!page.is_dirty() || pages.frame_holds_freed_data(page)) continue;
+    if (page.is_pinned()) {
+      left_out = {Failure::kNoRoom};
+      continue;
+    }
+    EBBTIDE_TRY(pages.park(page));
+    const Status saved = storage.save(page);
+    if (saved.ok()) pages.record_backing_generation(page);
+    pages.enqueue_as_used(page);
+    EBBTIDE_TRY(saved);
+  }
+  return left_out;
 }
 
 std::optional<bool> Residency::is_dirty_if_pinned(Address address) {

@@ -80,6 +80,8 @@ class Residency : private ResidencyParts {
   Status join(Range range);
   // Starts reading the range in, and does not wait.
   void prefetch(Range range);
+  // Does the same and waits. It stops early if `limit` bytes are pinned, which leaves no frame.
+  Status load(Range range, std::size_t limit);
 
   // Changing what pages hold (contents.cpp). Unless a call says "any range", its range starts on a
   // page and shares no page with another block.
@@ -93,8 +95,12 @@ class Residency : private ResidencyParts {
   Status adopt_mapping(Range range, Map map);
   // The caller's memory is the range's backing, from now until it is discarded.
   Status adopt(Range range, std::byte* memory);
+  Status adopt(Address page, ScatteredMemory& memory);
   // Any range. Copies dirty adopted pages to the caller's memory.
   Status write_back(Range range);
+  // Any range. Copies dirty pages to a lower tier, and keeps their frames. It leaves out those that
+  // are pinned, and then fails with kNoRoom.
+  Status save(Range range);
   std::optional<bool> is_dirty_if_pinned(Address address);
   // For an adopted page that the caller has pinned. A dirty one becomes writable. A clean one keeps
   // its protection, and the caller answers for any writes that then go unnoticed.

@@ -49,6 +49,7 @@ Status Storage::fill(Frame frame, Backing source) {
     return {};
   }
   if (!source.is_external()) return {};
+  if (source.is_scattered) return reinterpret_cast<ScatteredMemory*>(source.place)->load(frame);
   return backend_.copy_in(frame, 0, bytes_at(source.place), source.bytes);
 }
 
@@ -90,7 +91,7 @@ Status Storage::try_to_save(Page& page) {
   {
     const Unlocked unlocked(pages_.lock());
     status = tier != nullptr ? tier->save(frame, is_fork_shared, backing)
-                             : backend_.copy_out(frame, 0, bytes_at(backing.place), backing.bytes);
+                             : save_to_caller(frame, backing);
   }
   if (status.ok()) {
     page.backing = backing;
@@ -99,6 +100,11 @@ Status Storage::try_to_save(Page& page) {
     tier->release(backing);
   }
   return status;
+}
+
+Status Storage::save_to_caller(Frame frame, const Backing& backing) {
+  if (backing.is_scattered) return reinterpret_cast<ScatteredMemory*>(backing.place)->save(frame);
+  return backend_.copy_out(frame, 0, bytes_at(backing.place), backing.bytes);
 }
 
 bool Storage::drop_a_resident_copy() {

@@ -8,6 +8,7 @@
 #include "pages/pages.hpp"
 #include "storage/disk_tier.hpp"
 #include "storage/host_cache.hpp"
+#include "storage/scattered_memory.hpp"
 
 namespace ebbtide {
 
@@ -46,6 +47,7 @@ class Storage {
   std::size_t part_size() const { return pages_.page_size() / Backing{}.zeroed_parts.size(); }
   Status fill(Frame frame, Backing source);
   Status try_to_save(Page& page);
+  Status save_to_caller(Frame frame, const Backing& backing);
   bool drop_a_resident_copy();
 
   Pages& pages_;
