@@ -1,6 +1,6 @@
-"""Measures the library: allocating from Python, offloading beside the raw disk, and NumPy's pool.
+"""Measures the library: allocating, offloading, queued moves, host memory, and NumPy's pool.
 
-python benchmarks/library.py [allocate] [offload] [numpy] [--quick] [--spill-dir DIR]
+python benchmarks/library.py [allocate] [offload] [moves] [host] [numpy] [--quick] [--spill-dir DIR]
 """
 
 import argparse
@@ -127,6 +127,56 @@ def offloading(options: argparse.Namespace) -> None:
         print(f"{way:>14} {rate(way):>8.2f} {raw:>8.2f} {rate(way) / raw:>8.2f}")
 
 
+def queued_moves(options: argparse.Namespace) -> None:
+    size = (64 if options.quick else 512) * MIB
+    times: dict[str, list[float]] = collections.defaultdict(list)
+    with ebbtide.Device(budget=size, spill_dir=options.spill_dir) as device:
+        stream, buffer = device.stream(), device.allocate(size)
+        buffer.view()[:] = np.frombuffer(np.random.default_rng(0).bytes(size), np.uint8)
+        calls = {
+            "offload()": buffer.offload,
+            "offload(stream)": lambda: buffer.offload(stream),
+            "prefetch(stream)": lambda: buffer.prefetch(stream),
+            "write_back(stream)": lambda: buffer.write_back(stream),
+        }
+        for _ in range(options.rounds + 1):
+            for name, call in calls.items():
+                if name != "prefetch(stream)":
+                    buffer.mark_dirty()
+                blocked = seconds(call)
+                times[f"{name} blocks"].append(blocked)
+                times[f"{name} ends"].append(blocked + seconds(stream.synchronize))
+                if buffer.resident_bytes != (0 if name.startswith("offload") else size):
+                    raise SystemExit(f"{name} left {buffer.resident_bytes:,} bytes in memory")
+
+    print(f"moving {size // MIB} MiB, ms (median)")
+    print(f"{'':>18} {'caller blocked':>15} {'until done':>11}")
+    for name in calls:
+        blocks, ends = (statistics.median(times[f"{name} {e}"][1:]) for e in ("blocks", "ends"))
+        print(f"{name:>18} {blocks * 1e3:>15.3f} {ends * 1e3:>11.1f}")
+
+
+def host_memory(options: argparse.Namespace) -> None:
+    cases = {
+        "allocate_host": "device.allocate_host(size)",
+        "allocate": "device.allocate(size).free()",
+        "allocate_host, filled": "device.allocate_host(size)[:] = 1",
+        "allocate, filled": "device.allocate(size).view()[:] = 1",
+    }
+    print("taking memory and dropping it, µs (median)")
+    print(f"{'':>9}", *(f"{case:>22}" for case in cases))
+    with ebbtide.Device(budget="256M", spill_limit=0) as device:
+        for size, count in (4096, 2000), (MIB, 200), (16 * MIB, 10):
+            names = {"device": device, "size": size}
+            timers = [timeit.Timer(statement, globals=names) for statement in cases.values()]
+            rounds = [
+                [timer.timeit(count) / count * 1e6 for timer in timers]
+                for _ in range(options.rounds * (1 if options.quick else 10))
+            ]
+            medians = map(statistics.median, zip(*rounds, strict=True))
+            print(f"{size >> 10:>5} KiB", *(f"{median:>22.2f}" for median in medians))
+
+
 def numpy_pool(options: argparse.Namespace) -> None:
     array = np.ones((8 if options.quick else 32) * MIB)
 
@@ -146,7 +196,13 @@ def numpy_pool(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"allocate": allocation, "offload": offloading, "numpy": numpy_pool}
+    parts = {
+        "allocate": allocation,
+        "offload": offloading,
+        "moves": queued_moves,
+        "host": host_memory,
+        "numpy": numpy_pool,
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--quick", action="store_true", help="small sizes, to see that it runs")

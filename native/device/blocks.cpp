@@ -16,6 +16,14 @@ Outcome outcome_of(PoolOutcome outcome) {
   }
 }
 
+Outcome change_count(Part& part, CountChange change, std::uint32_t& count) {
+  const std::int64_t before = change == CountChange::kSet ? 0 : part.references;
+  const std::int64_t after = change == CountChange::kSubtract ? before - count : before + count;
+  if (after < 0 || after > UINT32_MAX) return Refusal::kInvalid;
+  count = part.references = after;
+  return {};
+}
+
 }  // namespace
 
 // A block starts on a page boundary where that wastes little, so that pinning or offloading it does
@@ -45,6 +53,17 @@ bool Device::fits_beside_pins(Range range) {
   // Most blocks fit even if none of their pages is pinned yet, which saves counting those.
   if (caller_pins_.pages() * page_size_ + range.size + 2 * page_size_ <= budget()) return true;
   return caller_pins_.pages_with(range) <= budget_pages_;
+}
+
+// A block of whole pages starts on a page boundary, and so touches no more pages than that.
+Outcome Device::available_bytes(std::size_t& bytes) {
+  const Call call(*this);
+  EBBTIDE_CHECK(call.check_open());
+  const auto left = [](std::size_t all, std::size_t taken) { return all - std::min(all, taken); };
+  const std::size_t unpinned = left(budget(), caller_pins_.pages() * page_size_);
+  const std::size_t unoccupied = left(capacity(), occupied_bytes_ - pool_->stats().held_bytes);
+  bytes = left(round_down(std::min(unpinned, unoccupied), page_size_), traits_.padding);
+  return {};
 }
 
 Outcome Device::allocate(const Request& request, Block& block) {
@@ -88,32 +107,6 @@ Outcome Device::allocate_group(std::span<const Request> members, std::span<Block
   return {};
 }
 
-Outcome Device::adopt(std::byte* backing, std::size_t size, Block& block) {
-  const Call call(*this);
-  EBBTIDE_CHECK(call.check_open());
-  if (size > space_.size) return Refusal::kNoAddresses;
-  Request request;
-  request.size = round_up(std::max<std::size_t>(size + traits_.padding, 1), page_size_);
-  request.alignment = page_size_;
-  const std::optional<Block> placed = pool_->allocate(request);
-  if (!placed) return Refusal::kNoAddresses;
-  block = *placed;
-  mark_occupied(block.range);
-  // The stream pins of the pages' last users have completed, but may not have been ended yet.
-  poll();
-  Status status;
-  {
-    const Unlocked unlocked(lock_);
-    status = residency_->adopt({block.range.start, size}, backing);
-    if (!status.ok()) static_cast<void>(residency_->discard(block.range));
-  }
-  if (!status.ok()) {
-    pool_->free(block.range.start);
-    residency_->occupancy().release(block.range);
-  }
-  return status;
-}
-
 Outcome Device::free(Address start) {
   const Call call(*this);
   EBBTIDE_CHECK(call.check_not_forked());
@@ -122,26 +115,6 @@ Outcome Device::free(Address start) {
   if (!freed->has_pending_uses) mark_unoccupied(freed->range);
   if (closed_) residency_->release_spare(SIZE_MAX);
   return {};
-}
-
-Outcome Device::free_adopted(Range block) {
-  const Call call(*this);
-  EBBTIDE_CHECK(call.check_not_forked());
-  poll();
-  Status written;
-  {
-    const Unlocked unlocked(lock_);
-    written = residency_->write_back(block);
-    // If this fails the block is leaked: pages that keep their old backing must not be reused.
-    EBBTIDE_CHECK(residency_->discard(block));
-  }
-  const std::optional<Block> freed = free_in_pool(block.start);
-  if (!freed) return Refusal::kUnknownBlock;
-  // Adopted blocks are not counted, so this cancels what mark_unoccupied() subtracts.
-  occupied_bytes_ += block.size;
-  if (!freed->has_pending_uses) mark_unoccupied(block);
-  if (closed_) residency_->release_spare(SIZE_MAX);
-  return written;
 }
 
 Outcome Device::free_except(Address start, std::span<const Range> keep) {
@@ -170,6 +143,7 @@ Outcome Device::record_use(Address start, StreamPoint until) {
 Outcome Device::change_references(Address start, CountChange change, std::uint32_t& count) {
   const Call call(*this);
   EBBTIDE_CHECK(call.check_open());
+  if (Part* part = shared_pages_.part_at(start)) return change_count(*part, change, count);
   if (!pool_->find(start)) return Refusal::kUnknownBlock;
   const std::optional<std::uint32_t> result =
       change == CountChange::kSet   ? pool_->set_references(start, count)

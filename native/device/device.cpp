@@ -101,6 +101,7 @@ void Device::close() {
   residency_->spill_file().truncate(0);
   if (!host_cache_.empty()) driver_->free_host(bytes_at(host_cache_.start), host_cache_.size);
   residency_->release_spare(SIZE_MAX);
+  staging_.close();
   const Locked locked(lock_);
   close_finished_ = true;
   activity_ended_.notify_all();
@@ -170,6 +171,7 @@ Outcome Device::stats(DeviceStats& stats) {
   EBBTIDE_CHECK(call.check_open());
   poll();
   stats.pool = pool_->stats();
+  stats.pool.live_blocks += adopted_without_pages_ - shared_pages_.size();
   stats.residency = residency_->stats();
   const JobTotals& totals = ledger_.totals();
   stats.peak_frame_bytes = totals.peak_counted_bytes;

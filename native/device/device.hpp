@@ -7,17 +7,20 @@
 // pin(), and later unpin_after() and free(). A freed block is reused at once by its own stream.
 //
 // Every call is thread-safe, and none is signal-safe. Locks, outermost first: the device's, the
-// residency lock, the driver's. The device's lock is not held while waiting for a stream, nor
-// during a transfer except in zero_idle(). In a forked child every call refuses, and the device
-// must not be destroyed.
+// residency lock or a shared page's, the driver's. The device's lock is not held while waiting for
+// a stream, nor during a transfer except in zero_idle(). In a forked child every call refuses, and
+// the device must not be destroyed.
 #pragma once
 
 #include <pthread.h>
 
 #include <vector>
 
+#include "backend/host/host_driver.hpp"
 #include "device/budget_requests.hpp"
 #include "device/caller_pins.hpp"
+#include "device/shared_pages.hpp"
+#include "device/staging_pool.hpp"
 #include "device/stream_table.hpp"
 #include "device/types.hpp"
 #include "pool/pool.hpp"
@@ -43,6 +46,8 @@ class Device final : private PoolOwner {
 
   Driver& driver() { return *driver_; }
   Residency& residency() { return *residency_; }
+  StagingPool& staging() { return staging_; }
+  Range space() const { return space_; }
   std::size_t budget() const { return budget_pages_ * page_size_; }
   std::size_t page_size() const { return page_size_; }
   // The bytes that kernels may touch after a block. They are part of it, and must be pinned too.
@@ -54,6 +59,8 @@ class Device final : private PoolOwner {
   Outcome set_budget(std::size_t bytes);
 
   Outcome stats(DeviceStats& stats);
+  // The size of the largest block that allocate() is sure to grant now.
+  Outcome available_bytes(std::size_t& bytes);
   Outcome reset_peaks();
   // Returns null if the pool and the residency engine are sound, and otherwise what is broken.
   const char* check();
@@ -74,17 +81,21 @@ class Device final : private PoolOwner {
   // Refuses a block that could not be pinned beside the callers' pins.
   Outcome allocate(const Request& request, Block& block);
   Outcome allocate_group(std::span<const Request> members, std::span<Block> blocks);
-  // Makes a block on pages of its own, which the caller's memory backs until it is freed.
-  Outcome adopt(std::byte* backing, std::size_t size, Block& block);
   Outcome free(Address start);
-  // Frees an adopted block that has no pins left. It writes the block back first, and frees it even
-  // if that fails.
-  Outcome free_adopted(Range block);
   Outcome free_except(Address start, std::span<const Range> keep);
   // Notes that a stream other than its own uses the block. Once freed, it is held until that point.
   Outcome record_use(Address start, StreamPoint until);
   // `count` is the operand, and receives the result. A negative or overflowing result is kInvalid.
   Outcome change_references(Address start, CountChange change, std::uint32_t& count);
+
+  // Adopted blocks (adoption.cpp). The caller's memory backs each until it is freed.
+
+  // A block of half a page or less shares its page with others of its kind.
+  Outcome adopt(std::byte* backing, std::size_t size, Block& block);
+  // The blocks lie back to back from the start of a page.
+  Outcome adopt_group(std::span<const Range> memories, std::span<Block> blocks);
+  // The block must have no pins left. This writes it back first, and frees it even if that fails.
+  Outcome free_adopted(Range block);
 
   // Pins (pins.cpp). Ranges lie within live blocks.
 
@@ -106,9 +117,15 @@ class Device final : private PoolOwner {
   // Moving and changing what pages hold (contents.cpp). Ranges lie within live blocks.
 
   Outcome prefetch(Range range);
+  // Prefetches as much as fits beside the pins, and waits for that.
+  Outcome load(Range range);
   Outcome offload(Range range);
-  // Refuses with kInvalid if a dirty page is pinned.
+  // The first is for adopted blocks, and the second for the others. Both keep the range in memory,
+  // and refuse with kInvalid if a dirty page is pinned.
   Outcome write_back(Range range);
+  Outcome save(Range range);
+  // For an adopted block, this and set_dirty() concern only its own part of the page.
+  std::optional<bool> is_dirty_if_pinned(Address address);
   // See Residency::set_dirty().
   Outcome set_dirty(Address address, bool dirty);
   Outcome resident_bytes(Range range, std::size_t& bytes);
@@ -117,7 +134,7 @@ class Device final : private PoolOwner {
   Outcome zero(Range range);
   // Zeroes the free ranges that no stream can still touch.
   Outcome zero_idle();
-  // Gives frames that hold nothing live back to the system, and idle slabs back to the space.
+  // Gives idle frames and staging memory back to the system, and idle slabs back to the space.
   Outcome trim(std::size_t& released_bytes);
 
   // Streams (streams.cpp).
@@ -126,6 +143,9 @@ class Device final : private PoolOwner {
   // Gives a number to a stream that the caller owns, the same one at every call. The stream must
   // outlive its pins.
   Outcome import_stream(NativeStream handle, StreamId& stream);
+  // Does the same for the tasks of a host thread, on any kind of device. An accelerator's stream
+  // cannot wait for its points, so order_after() waits for those itself.
+  Outcome import_queue(HostQueue& queue, StreamId& stream);
   // Waits for the stream as synchronize() does. Blocks that were allocated on it stay valid.
   Outcome close_stream(StreamId stream);
   Outcome handle_of(StreamId stream, NativeStream& handle);
@@ -171,12 +191,22 @@ class Device final : private PoolOwner {
   std::optional<Block> free_in_pool(Address start);
   void mark_unoccupied(Range range);
 
+  // adoption.cpp
+  Outcome place_adopted(std::span<const Range> memories, std::span<Block> blocks);
+  Status back_pages(Range block, Range memory, std::vector<std::unique_ptr<SharedPage>>& shared);
+  Outcome free_adopted_pages(Range pages);
+
   // pins.cpp
+  Status pin_pages(std::span<const PinRequest> requests, std::size_t limit);
+  void unpin_pages(std::span<const PinRequest> requests);
   void leave_to_stream(std::span<const PinRequest> requests, StreamPoint until);
+  void end_completed_pins(Timeline& timeline);
   // Ends the stream pins and the pending uses whose points have completed.
   void poll();
 
   // contents.cpp
+  void want_parts(Range range);
+  Status write_back_split(const SplitRange& split);
   Status zero_unused(Range range);
 
   // streams.cpp
@@ -186,6 +216,8 @@ class Device final : private PoolOwner {
   Outcome wait_and_close(StreamId stream);
 
   std::unique_ptr<Driver> driver_;
+  HostDriver queue_events_;  // makes the events of imported queues, and is never opened
+  StagingPool staging_{*driver_};
   DriverTraits traits_;
   std::size_t page_size_ = 0;
   std::atomic<std::size_t> budget_pages_{0};
@@ -202,6 +234,8 @@ class Device final : private PoolOwner {
   std::unique_ptr<Pool> pool_;      // null unless open() has succeeded
   std::size_t occupied_bytes_ = 0;  // in used and held blocks, other than adopted ones
   CallerPins caller_pins_;
+  SharedPages shared_pages_;
+  std::size_t adopted_without_pages_ = 0;  // adopted blocks that lie wholly in shared pages
   StreamTable streams_;
   BudgetRequests budget_requests_;
   std::vector<pthread_t> io_threads_;

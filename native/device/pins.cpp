@@ -14,11 +14,7 @@ Outcome Device::pin(std::span<const PinRequest> requests, WaitMode mode) {
     if (residency_->needs_io_threads()) start_io_threads();
     // Reusing the pages that only finished work still pins is better than offloading others.
     if (!polled && residency_->row().frame_bytes >= static_cast<std::int64_t>(budget() / 2)) poll();
-    Status status;
-    {
-      const Unlocked unlocked(lock_);
-      status = residency_->pin(requests, budget());
-    }
+    const Status status = pin_pages(requests, budget());
     if (status.ok()) return {};
     const std::optional<StreamPoint> point = streams_.oldest_pin();
     const bool streams_can_help = point && status.failure == Failure::kSpillLimit;
@@ -34,10 +30,31 @@ Outcome Device::pin(std::span<const PinRequest> requests, WaitMode mode) {
   return outcome;
 }
 
+// Releases the lock meanwhile.
+Status Device::pin_pages(std::span<const PinRequest> requests, std::size_t limit) {
+  const auto parts = shared_pages_.add_pins(requests);
+  Status status;
+  {
+    const Unlocked unlocked(lock_);
+    status = residency_->pin(requests, limit);
+    for (auto each = parts.begin(); each != parts.end() && status.ok(); ++each) {
+      status = each->first->page.open(*each->first, each->second);
+      if (!status.ok()) residency_->unpin(requests);
+    }
+  }
+  if (!status.ok()) shared_pages_.remove_pins(requests);
+  return status;
+}
+
+void Device::unpin_pages(std::span<const PinRequest> requests) {
+  residency_->unpin(requests);
+  shared_pages_.remove_pins(requests);
+}
+
 void Device::unpin(std::span<const PinRequest> requests) {
   const Call call(*this);
   if (!call.check_not_forked().ok()) return;
-  residency_->unpin(requests);
+  unpin_pages(requests);
   caller_pins_.remove(requests);
 }
 
@@ -51,10 +68,7 @@ void Device::unpin_after(std::span<const PinRequest> requests, StreamPoint point
 Outcome Device::extend_pin(std::span<const PinRequest> requests, StreamPoint point) {
   const Call call(*this);
   EBBTIDE_CHECK(call.check_open());
-  {
-    const Unlocked unlocked(lock_);
-    EBBTIDE_CHECK(residency_->pin(requests));
-  }
+  EBBTIDE_CHECK(pin_pages(requests, SIZE_MAX));
   leave_to_stream(requests, point);
   return {};
 }
@@ -62,15 +76,23 @@ Outcome Device::extend_pin(std::span<const PinRequest> requests, StreamPoint poi
 void Device::leave_to_stream(std::span<const PinRequest> requests, StreamPoint until) {
   constexpr std::uint64_t kPinsBetweenPolls = 64;
   // A stream that has been closed has finished its work.
-  if (streams_.find(until.stream) == nullptr) return residency_->unpin(requests);
+  if (streams_.find(until.stream) == nullptr) return unpin_pages(requests);
   streams_.add_pins(requests, until);
   if (streams_.pin_serial() % kPinsBetweenPolls == 0) poll();
+}
+
+void Device::end_completed_pins(Timeline& timeline) {
+  for (auto& pins = timeline.pins; !pins.empty() && timeline.completed(pins.front().ticket);) {
+    const PinRequest request{pins.front().range, Access::kRead};
+    unpin_pages({&request, 1});
+    pins.pop_front();
+  }
 }
 
 // The pool goes first, so that the completed pins of every block it releases are ended here too.
 void Device::poll() {
   pool_->poll();
-  streams_.end_completed_pins(*residency_);
+  for (Timeline& timeline : streams_.timelines()) end_completed_pins(timeline);
 }
 
 std::optional<StreamPoint> Device::oldest_pin() {
@@ -81,7 +103,7 @@ std::optional<StreamPoint> Device::oldest_pin() {
 std::vector<StreamPoint> Device::pins_on(Range range, std::uint64_t max_serial) {
   const Call call(*this);
   if (!call.check_not_forked().ok()) return {};
-  streams_.end_completed_pins(*residency_);
+  for (Timeline& timeline : streams_.timelines()) end_completed_pins(timeline);
   return streams_.pins_on(range, max_serial);
 }
 

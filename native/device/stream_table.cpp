@@ -33,10 +33,6 @@ void StreamTable::add_pins(std::span<const PinRequest> requests, StreamPoint unt
   for (const PinRequest& request : requests) pins.push_back({request.range, until.ticket, serial});
 }
 
-void StreamTable::end_completed_pins(Residency& residency) {
-  for (Timeline& timeline : timelines_) timeline.end_completed_pins(residency);
-}
-
 std::optional<StreamPoint> StreamTable::oldest_pin() const {
   std::optional<StreamPoint> oldest;
   std::uint64_t serial = UINT64_MAX;

@@ -8,6 +8,7 @@
 
 #include "device/timeline.hpp"
 #include "pool/types.hpp"
+#include "residency/residency.hpp"
 
 namespace ebbtide {
 
@@ -20,13 +21,14 @@ class StreamTable {
     const bool is_open = stream - 1 < timelines_.size() && timelines_[stream - 1].is_open();
     return is_open ? &timelines_[stream - 1] : nullptr;
   }
+  // These include closed streams, which may have pins left to end.
+  std::deque<Timeline>& timelines() { return timelines_; }
   std::optional<StreamId> id_of(NativeStream handle) const;
   // Gives the stream the lowest unused number. Returns false if there is none.
   [[nodiscard]] bool add(Driver& driver, NativeStream handle, bool owned, StreamId& stream);
 
   // Takes over pins that the residency engine already has. The stream must be open.
   void add_pins(std::span<const PinRequest> requests, StreamPoint until);
-  void end_completed_pins(Residency& residency);
   // Each call of add_pins() gives its pins the next serial number. This is the latest.
   std::uint64_t pin_serial() const { return pin_serial_.load(std::memory_order_relaxed); }
   std::optional<StreamPoint> oldest_pin() const;

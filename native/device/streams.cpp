@@ -29,7 +29,7 @@ bool Device::completed(StreamPoint point) {
 bool Device::drained(StreamId stream) {
   Timeline* timeline = streams_.find(stream);
   if (timeline == nullptr) return true;
-  timeline->end_completed_pins(*residency_);
+  end_completed_pins(*timeline);
   return timeline->pins.empty();
 }
 
@@ -51,6 +51,14 @@ Outcome Device::import_stream(NativeStream handle, StreamId& stream) {
     return {};
   }
   return streams_.add(*driver_, handle, false, stream) ? Refusal::kNone : Refusal::kNoAddresses;
+}
+
+Outcome Device::import_queue(HostQueue& queue, StreamId& stream) {
+  const Call call(*this);
+  EBBTIDE_CHECK(call.check_open());
+  Driver& events = traits_.host_addressable ? *driver_ : queue_events_;
+  return streams_.add(events, address_of(&queue), false, stream) ? Refusal::kNone
+                                                                 : Refusal::kNoAddresses;
 }
 
 Outcome Device::close_stream(StreamId stream) {
@@ -136,7 +144,7 @@ Outcome Device::wait_for_point(StreamPoint point, WaitMode mode) {
     if (waited && mode == WaitMode::kTry) return Refusal::kWouldWait;
     const StreamInUse event_in_use(*this, *timeline);
     const Unlocked unlocked(lock_);
-    EBBTIDE_CHECK(driver_->wait(event->native));
+    EBBTIDE_CHECK(timeline->driver().wait(event->native));
   }
   poll();
   return {};
@@ -158,13 +166,14 @@ Outcome Device::order_after(StreamId stream, StreamPoint point) {
   if (waiter == nullptr || waiter->closing) return Refusal::kInvalid;
   Timeline* timeline = streams_.find(point.stream);
   if (timeline == nullptr) return {};
+  if (&timeline->driver() != &waiter->driver()) return wait_for_point(point, WaitMode::kBlock);
   std::shared_ptr<RecordedEvent> event;
   EBBTIDE_CHECK(timeline->pending_event(point.ticket, event));
   if (event == nullptr) return {};
   const NativeStream handle = waiter->handle();
   const StreamInUse event_in_use(*this, *timeline), handle_in_use(*this, *waiter);
   const Unlocked unlocked(lock_);
-  return driver_->order_after(handle, event->native);
+  return waiter->driver().order_after(handle, event->native);
 }
 
 Outcome Device::note_order(StreamId stream, StreamPoint point) {

@@ -55,12 +55,4 @@ Status Timeline::pending_event(std::uint64_t ticket, std::shared_ptr<RecordedEve
   return {};
 }
 
-void Timeline::end_completed_pins(Residency& residency) {
-  while (!pins.empty() && completed(pins.front().ticket)) {
-    const PinRequest request{pins.front().range, Access::kRead};
-    residency.unpin({&request, 1});
-    pins.pop_front();
-  }
-}
-
 }  // namespace ebbtide

@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "backend/driver.hpp"
-#include "residency/residency.hpp"
 
 namespace ebbtide {
 
@@ -36,6 +35,7 @@ class Timeline {
   void open(Driver& driver, NativeStream handle, bool owned);
   void close();
   bool is_open() const { return driver_ != nullptr; }
+  Driver& driver() const { return *driver_; }
   NativeStream handle() const { return handle_; }
 
   // Returns a ticket for the work queued so far. Its event is recorded by flush(), or when needed.
@@ -48,7 +48,6 @@ class Timeline {
   bool completed(std::uint64_t ticket);
   // Sets `event` to null if the ticket has completed.
   Status pending_event(std::uint64_t ticket, std::shared_ptr<RecordedEvent>& event);
-  void end_completed_pins(Residency& residency);
 
   std::deque<StreamPin> pins;  // in ticket order
   std::size_t users = 0;       // threads that use an event or the handle without the lock

@@ -133,6 +133,41 @@ def adopted_memory_is_loaded_and_written_back(device):
 
 
 @clause()
+def adopted_buffers_share_pages(device):
+    stream, sizes = device.stream(), [100, 3000, 100, PAGE + 100, 600]
+    homes = [noise(seed, size) for seed, size in enumerate(sizes)]
+    buffers = [*map(device.adopt, homes[:2]), *device.adopt_group(homes[2:])]
+    with device.pin(read=buffers[::2]):
+        assert all(holds(stream, buffer, seed) for seed, buffer in enumerate(buffers))
+        assert device.stats().resident_bytes == 3 * PAGE
+        for seed in 1, 3:
+            stream.copy(buffers[seed], noise(10 + seed, sizes[seed]))
+            buffers[seed].write_back()
+            assert np.array_equal(homes[seed], noise(10 + seed, sizes[seed]))
+    stream.copy(buffers[4], noise(14, sizes[4]))
+    overfill(device, stream)
+    for buffer, home, seed in zip(buffers, homes, [0, 11, 2, 13, 14], strict=True):
+        assert holds(stream, buffer, seed)
+        buffer.free()
+        assert np.array_equal(home, noise(seed, home.size))
+
+
+@clause()
+def moves_follow_their_stream(device):
+    stream = device.stream()
+    buffer = filled(device, stream, 1, 2 * PAGE)
+    buffer.write_back(stream).synchronize()
+    written = device.stats().spill_written_bytes
+    assert written >= buffer.resident_bytes == buffer.size
+    buffer.offload(stream).synchronize()
+    assert (buffer.resident_bytes, device.stats().spill_written_bytes) == (0, written)
+    buffer.prefetch(stream)
+    stream.synchronize()
+    assert buffer.resident_bytes == buffer.size
+    assert holds(stream, buffer, 1)
+
+
+@clause()
 def an_event_orders_one_stream_after_another(device):
     first, second = device.stream(), device.stream()
     source, target = filled(device, first, 1, PAGE), device.allocate(PAGE)

@@ -134,25 +134,28 @@ def test_a_write_through_an_older_view_survives_offload(end):
     assert np.array_equal(home, noise(SIZE, 1))
 
 
-@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("grouped", [False, True, "adopted"])
 @pytest.mark.parametrize("seed", range(10))
 def test_the_array_and_its_views_agree_after_any_mix_of_changes(seed, grouped):
     choose = random.Random(seed).choice
     home, truth, views = noise(SIZE), noise(SIZE), []
+    homes = {} if grouped == "adopted" else {"x": home}
     changed = None  # between offload() and the next use: the side that has changed each page
     with (
         opened(12) as device,
-        Replay(device, schedule_of(grouped=grouped), homes={"x": home}) as replay,
+        Replay(device, schedule_of(grouped=grouped), homes=homes) as replay,
     ):
-        buffer = replay["x"]
+        buffer = replay["x"] if homes else device.adopt_group([noise(64), home, noise(64)])[1]
+        starts = [0, *range(PAGE - buffer.address % PAGE, SIZE, PAGE), SIZE]
+        parts = [slice(*ends) for ends in itertools.pairwise(starts)]
         for value in range(250):
             page, action = choose(range(3)), choose(ACTIONS)
-            part = slice(page * PAGE, (page + 1) * PAGE)
+            part = parts[page]
             if action == "view":
                 window = {"shape": truth[part].size, "offset": part.start}
                 views.append((page, buffer.view(writable=choose([False, True]), **window)))
                 changed = None
-                assert all(np.array_equal(v, truth[p * PAGE :][: v.size]) for p, v in views)
+                assert all(np.array_equal(v, truth[parts[p]]) for p, v in views)
                 del views[:-3]
             elif action == "drop":
                 del views[: choose([1, 3])]

@@ -25,6 +25,7 @@ SIZES = st.sampled_from(
     [1, 64, 1000, PAGE - 64, PAGE, PAGE + 1, 2 * PAGE, 3 * PAGE + 100, 5 * PAGE]
 )
 STREAMS = st.integers(0, 1)
+MOVES = ["offload", "prefetch", "write_back"]
 PICKS = st.integers(0, 1000)
 
 
@@ -128,6 +129,23 @@ class Machine(RuleBasedStateMachine):
         home = self.fresh(size)
         self.entries.append(Entry(self.device.adopt(home), home.copy(), home))
 
+    @rule(sizes=st.lists(SIZES, min_size=1, max_size=3))
+    def adopt_a_group(self, sizes):
+        homes = [self.fresh(size) for size in sizes]
+        for buffer, home in zip(self.device.adopt_group(homes), homes, strict=True):
+            self.entries.append(Entry(buffer, home.copy(), home))
+
+    @with_buffers
+    @rule(pick=PICKS, on=st.none() | STREAMS)
+    def refill(self, pick, on):
+        entry = self.pick(pick)
+        if entry.home is None or self.is_viewed(entry):
+            return
+        if moved := entry.buffer.offload(None if on is None else self.streams[on]):
+            moved.synchronize()
+        assert entry.contents is None or np.array_equal(entry.home, entry.contents)
+        entry.home[:] = entry.contents = self.fresh(entry.home.size)
+
     @with_buffers
     @rule(pick=PICKS)
     def write(self, pick):
@@ -182,9 +200,11 @@ class Machine(RuleBasedStateMachine):
                 self.entries.append(target)
 
     @with_buffers
-    @rule(pick=PICKS, call=st.sampled_from(["offload", "prefetch"]))
-    def move(self, pick, call):
-        getattr(self.pick(pick).buffer, call)()
+    @rule(pick=PICKS, call=st.sampled_from(MOVES), on=st.none() | STREAMS)
+    def move(self, pick, call, on):
+        entry = self.pick(pick)
+        if call != "write_back" or not self.is_viewed(entry):
+            getattr(entry.buffer, call)(None if on is None else self.streams[on])
 
     @with_buffers
     @rule(pick=PICKS)

@@ -64,6 +64,15 @@ def test_h7_each_node_has_one_shared_arena_that_starts_empty():
         assert reopened.allocate(1).allocated
 
 
+def test_node_minus_one_is_any_node():
+    assert numa.check_node(-1) == -1
+    with numa.arena(-1) as unbound, ebbtide.Device(budget="1M", numa=-1) as device:
+        assert numa.arena() is unbound
+        view = device.allocate(100).view()
+        if Path("/proc/self/numa_maps").exists():
+            assert not kernel_report(view.ctypes.data)[1].startswith("bind")
+
+
 def test_h4_h8_a_kernel_without_numa_has_one_plain_node(tmp_path, monkeypatch):
     monkeypatch.setattr(numa_nodes, "_NODES", tmp_path / "absent")
     monkeypatch.setattr(numa_nodes, "_allowed_nodes", tuple)
@@ -85,7 +94,7 @@ def test_h8_single_cpus_are_kept_in_lists():
 @pytest.mark.usefixtures("machine")
 def test_nodes_that_cannot_be_used_are_refused(monkeypatch):
     assert numa.check_node(2) == 2
-    for node, words in (1, "has nodes 0, 2, 3"), (-1, "no NUMA node -1"), (3, "has no memory"):
+    for node, words in (1, "has nodes 0, 2, 3"), (-2, "no NUMA node -2"), (3, "has no memory"):
         for use in numa.arena, lambda node: ebbtide.Device(numa=node):
             with pytest.raises(ebbtide.Error, match=words):
                 use(node)

@@ -1,10 +1,13 @@
 """The library's composite operations on memory that the host cannot address."""
 
+import threading
+
 import numpy as np
 import pytest
 
 import ebbtide
 from ebbtide import Replay, Schedule, Step
+from ebbtide._library.views import AcceleratorWindow
 from support import MIB
 from support.accelerators import with_fake
 
@@ -78,7 +81,70 @@ def feeding(fake, kind):
     assert [np.unique(each).tolist() for each in seen] == [[n] for n in (1, 2, 3, 4) for _ in sizes]
 
 
+def moving(fake, kind):
+    """The fake ends the process if a page leaves while a kernel still uses it."""
+    with ebbtide.Device(kind, budget=4 * PAGE) as device:
+        compute = device.stream(handle=fake.create_stream())
+        transfers, third, buffer = device.stream(), device.stream(), device.allocate(PAGE)
+        gate = threading.Event()
+        transfers._start_mover().add(gate.wait)
+        with device.pin(write=[buffer], stream=compute):
+            fake.launch_fill(compute.handle, buffer.address, buffer.size, 7)
+        offloaded = buffer.offload(transfers)
+        third.wait(offloaded)
+        later = third.record()
+        assert not any(each.done() for each in [offloaded, later, transfers] * 5)
+        gate.set()
+        later.synchronize()
+        assert (offloaded.done(), buffer.resident_bytes) == (True, 0)
+        buffer.prefetch(compute)
+        compute.close()
+        assert (buffer.resident_bytes, set(contents(third, buffer)[::999])) == (PAGE, {7})
+
+        # A copy from an array comes after the save that writes it.
+        home = np.zeros(PAGE, np.uint8)
+        adopted = device.adopt(home)
+        third.copy(adopted, np.full(PAGE, 8, np.uint8))
+        gate.clear()
+        third._start_mover().add(gate.wait)
+        adopted.write_back(third)
+        threading.Timer(0.05, gate.set).start()
+        third.copy(buffer, home)
+        assert set(contents(third, buffer)[::999]) == {8}
+
+
+def failing_to_move(fake, kind):
+    with ebbtide.Device(kind, budget=4 * PAGE, spill_limit=0) as device:
+        stream, buffer = device.stream(), device.allocate(100)
+        stream.copy(buffer, bytes([3] * 100))
+        buffer.offload(stream)
+        with pytest.raises(ebbtide.Error, match="raise spill_limit"):
+            stream.close()
+        assert set(contents(device.stream(), buffer)) == {3}
+
+
+def staging(fake, kind):
+    with ebbtide.Device(kind, budget=4 * PAGE) as device:
+        before = fake["objects"]
+        assert len({device.allocate_host(PAGE).ctypes.data for _ in range(5)}) == 1
+        assert (fake["objects"], device.trim(), fake["objects"]) == (before + 1, PAGE, before)
+        device.pin(write=[device.allocate(device.available_bytes)]).release()
+
+
+def reading_through_dlpack(fake):
+    with ebbtide.Device("cuda", budget=4 * PAGE) as device:
+        buffer = device.adopt(bytes(2 * PAGE))
+        capsule = AcceleratorWindow(buffer, PAGE, 100, write=False).__dlpack__()
+        assert (buffer._pinned_pages(), capsule is not None) == ([(PAGE, False)], True)
+
+
+def test_an_accelerators_tensor_can_pin_a_window_for_reading():
+    with_fake("cuda", reading_through_dlpack)
+
+
 @pytest.mark.parametrize("kind", ["cuda", "ascend"])
-@pytest.mark.parametrize("scenario", [zeroing, replaying, feeding])
+@pytest.mark.parametrize(
+    "scenario", [zeroing, replaying, feeding, moving, failing_to_move, staging]
+)
 def test_on_a_fake_driver(scenario, kind):
     with_fake(kind, scenario, kind)

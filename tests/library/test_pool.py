@@ -5,14 +5,15 @@ import gc
 import os
 import pickle
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ebbtide
-from support import MIB, code, run_stock
-from support.library import PAGE, filled, holds, noise, opened, resident_kib
+from support import MIB, ROOT, code, run_stock
+from support.library import PAGE, filled, holds, noise, opened, resident_kib, stalled
 
 
 @pytest.fixture
@@ -284,28 +285,76 @@ def test_a_view_outlives_free_and_close():
     assert np.array_equal(views[1], noise(2 * PAGE, 2))
 
 
-def test_torch_shares_a_buffer_and_pins_it():
-    program = code("""
-        import ebbtide, numpy as np, torch
-        with ebbtide.Device(budget="1M", _strict=True) as device:
-            buffer = device.allocate("512K")
-            tensor = torch.from_dlpack(buffer).view(torch.float32).fill_(3)
-            assert tensor.data_ptr() == buffer.address
-            buffer.offload()
-            assert tensor.sum() == 3 * len(tensor)
-            del tensor
-            assert device.stats().pinned_bytes == 0
-            buffer.__dlpack__()  # a capsule that nobody takes
-            assert device.stats().pinned_bytes == 0
-            weights = torch.ones(1000)
-            device.adopt(weights).view(np.float32)[:] = 2
-            assert weights.sum() == 2000
-            halves = torch.ones(10, dtype=torch.bfloat16)
-            assert device.adopt(halves.view(torch.uint8)).size == 20
-            last = torch.from_dlpack(buffer.view(np.float32, (2, -1)))
-        assert last[1, 5] == 3
-    """)
-    run_stock(*program).succeeded()
+def test_a_buffer_is_found_by_any_of_its_addresses(device):
+    early = device.allocate(1000)
+    assert device.find(early.address + 999) is early
+    buffers = [
+        early,
+        *device.allocate_group([0, 65]),
+        device.adopt(noise(10)),
+        *device.adopt_group([noise(PAGE + 1), noise(1)]),
+        *device.allocate(PAGE).free_except([(64, 64), (256, 10)]),
+    ]
+    for buffer in buffers:
+        last = buffer.address + max(buffer.size, 1) - 1
+        assert (device.find(buffer.address), device.find(last)) == (buffer, buffer)
+        assert device.find(last + 1) is None
+    borrowed = device.borrow(early.address, 8)
+    assert device.find(borrowed.address) is early
+    view, addresses, found = early.view(), [buffer.address for buffer in buffers], []
+    early.free()
+    watcher = weakref.ref(buffers[1], lambda _: found.append(device.find(addresses[1])))
+    del buffer, buffers[:]
+    assert (watcher(), found, view.size) == (None, [None], 1000)
+    assert {device.find(address) for address in [*addresses, 0, 1 << 70]} == {None}
+    with pytest.raises(TypeError):
+        device.find("0x10")
+
+
+def test_the_bytes_available_are_the_most_that_can_be_allocated():
+    def check(pages):
+        assert device.available_bytes == pages * PAGE
+        filled(device, pages * PAGE).free()
+        with pytest.raises(ebbtide.OutOfMemory):
+            device.allocate(pages * PAGE + 1)
+
+    with opened(spill_limit=5 * PAGE) as device:
+        kept = [filled(device, 2 * PAGE)]
+        check(8)
+        with device.pin(read=kept):
+            check(6)
+        kept.append(filled(device, 7 * PAGE))
+        check(3)
+
+
+def test_host_memory_is_reused_once_its_array_and_its_copies_are_gone(device):
+    stream, buffer = device.stream(), device.allocate(PAGE)
+    staging = device.allocate_host(PAGE)
+    staging[:], address = noise(PAGE), staging.ctypes.data
+    with stalled(stream):
+        stream.copy(buffer, staging[:])
+        del staging
+        other = device.allocate_host(PAGE)
+        other[:] = 0
+    stream.synchronize()
+    assert (holds(buffer), device.allocate_host(PAGE - 1).ctypes.data) == (True, address)
+    assert (device.trim(), device.allocate_host(0).size) == (PAGE, 0)
+    with pytest.raises(ebbtide.OutOfMemory):
+        device.allocate_host(1 << 61)
+    device.close()
+    assert not other.any()
+
+
+def test_o8_idle_host_memory_is_bounded(device):
+    for pages in range(1, 65):
+        device.allocate_host(pages * PAGE)
+    assert 64 * PAGE <= device.trim() <= 2 * 64 * PAGE
+
+
+def test_pytorchs_tensors_are_first_class():
+    run_stock(
+        ROOT / "tests/library/tensor_scenarios.py", env={"PYTHONPATH": str(ROOT / "tests")}
+    ).succeeded()
 
 
 def test_closing_releases_memory_threads_and_files():

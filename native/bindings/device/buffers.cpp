@@ -16,6 +16,9 @@ struct BufferHandle {
         tag(nb::borrow(tag)),
         size(size),
         persistent(persistent) {}
+  BufferHandle(const BufferHandle&) = delete;
+  BufferHandle& operator=(const BufferHandle&) = delete;
+  ~BufferHandle() { give_up_lease(); }
 
   // Returns the lease. It raises if the buffer has no memory, or if its device is closed or forked.
   const std::shared_ptr<Lease>& require_lease() const {
@@ -30,23 +33,34 @@ struct BufferHandle {
         .size = size, .region = persistent ? Region::kPersistent : Region::kCommon, .stream = on};
   }
 
-  void take_block(std::shared_ptr<DeviceOwner> owner, Origin origin, const Block& block) {
+  // `self` is this handle's Python object.
+  void take_block(nb::handle self, std::shared_ptr<DeviceOwner> owner, Origin origin,
+                  const Block& block) {
     auto taken = std::make_shared<Lease>(std::move(owner), origin, block, size);
     taken->name = name;
     taken->tag = tag;
     if (lease != nullptr) core.call_python("already_allocated", name, size);
+    taken->buffer = self;
     lease = std::move(taken);
+  }
+
+  // The handle is emptied first, since ending the lease can run Python.
+  void give_up_lease() {
+    const std::shared_ptr<Lease> last = std::move(lease);
+    if (last != nullptr) last->buffer = {};
   }
 
   Core& core;
   nb::object engine, stream, name, tag;
+  nb::object last_move = nb::none();
   std::size_t size;
   bool persistent;
   bool read_only = false;
   std::shared_ptr<Lease> lease;
 };
 
-void allocate(BufferHandle& handle, StreamId stream) {
+void allocate(nb::handle_t<BufferHandle> self, StreamId stream) {
+  BufferHandle& handle = *nb::inst_ptr<BufferHandle>(self);
   std::shared_ptr<DeviceOwner> owner = handle.core.require_open();
   if (handle.lease != nullptr) {
     handle.core.call_python("already_allocated", handle.name, handle.size);
@@ -54,7 +68,7 @@ void allocate(BufferHandle& handle, StreamId stream) {
   Block block;
   handle.core.retry_or_throw([&] { return owner->device->allocate(handle.request(stream), block); },
                              handle.size);
-  handle.take_block(std::move(owner), Origin::kAllocated, block);
+  handle.take_block(self, std::move(owner), Origin::kAllocated, block);
   handle.read_only = false;
 }
 
@@ -70,10 +84,10 @@ nb::object allocate_new(nb::handle type, nb::handle engine, nb::handle size, nb:
     return nb::none();
   }
   nb::object buffer = nb::inst_alloc(type);
-  auto* handle = new (nb::inst_ptr<BufferHandle>(buffer))
+  new (nb::inst_ptr<BufferHandle>(buffer))
       BufferHandle(engine, bytes, stream, name, tag, persistent.is(Py_True));
   nb::inst_mark_ready(buffer);
-  allocate(*handle, number);
+  allocate(nb::handle(buffer), number);
   return buffer;
 }
 
@@ -92,18 +106,42 @@ void allocate_group(const nb::list& buffers, StreamId stream, std::size_t alignm
   std::vector<Block> blocks(requests.size());
   core.retry_or_throw([&] { return owner->device->allocate_group(requests, blocks); }, size);
   for (std::size_t index = 0; index < blocks.size(); ++index) {
-    handles[index]->take_block(owner, Origin::kAllocated, blocks[index]);
+    handles[index]->take_block(buffers[index], owner, Origin::kAllocated, blocks[index]);
   }
 }
 
-void attach(BufferHandle& handle, Address start, nb::object memory, bool read_only, bool adopted) {
+// Each of `members` is an empty buffer, and the address, the owner and the read-only flag of its
+// memory.
+void adopt_group(const nb::list& members) {
+  std::vector<Range> memories;
+  std::size_t size = 0;
+  for (const nb::handle member : members) {
+    memories.push_back({nb::cast<Address>(member[1]), nb::cast<BufferHandle&>(member[0]).size});
+    size += memories.back().size;
+  }
+  const Core& core = nb::cast<BufferHandle&>(members[0][0]).core;
+  const auto owner = core.require_open();
+  std::vector<Block> blocks(memories.size());
+  core.retry_or_throw([&] { return owner->device->adopt_group(memories, blocks); }, size);
+  for (std::size_t index = 0; index < blocks.size(); ++index) {
+    const nb::object member = members[index];
+    BufferHandle& handle = nb::cast<BufferHandle&>(member[0]);
+    handle.take_block(member[0], owner, Origin::kAdopted, blocks[index]);
+    handle.lease->memory = member[2];
+    handle.read_only = nb::cast<bool>(member[3]);
+  }
+}
+
+void attach(nb::handle_t<BufferHandle> self, Address start, nb::object memory, bool read_only,
+            bool adopted) {
+  BufferHandle& handle = *nb::inst_ptr<BufferHandle>(self);
   const auto owner = handle.core.require_open();
   Block block{.range = {start, handle.size}};
   if (adopted) {
     handle.core.retry_or_throw(
         [&] { return owner->device->adopt(bytes_at(start), handle.size, block); }, handle.size);
   }
-  handle.take_block(owner, adopted ? Origin::kAdopted : Origin::kBorrowed, block);
+  handle.take_block(self, owner, adopted ? Origin::kAdopted : Origin::kBorrowed, block);
   handle.lease->memory = std::move(memory);
   handle.read_only = read_only;
 }
@@ -112,14 +150,13 @@ void attach(BufferHandle& handle, Address start, nb::object memory, bool read_on
 // has written the buffer back.
 bool free_buffer(BufferHandle& handle, bool is_written_back) {
   if (handle.lease != nullptr && handle.lease->owner == nullptr) {  // freed by close()
-    handle.lease.reset();
+    handle.give_up_lease();
     return true;
   }
   // In either case, require_lease() raises the fitting error.
   if (handle.lease == nullptr || handle.lease->owner->device->is_forked()) handle.require_lease();
   if (handle.lease->backing.is_valid() && !is_written_back) return false;
-  // The handle is emptied first, since ending the lease can run Python.
-  const std::shared_ptr<Lease> last = std::move(handle.lease);
+  handle.give_up_lease();
   return true;
 }
 
@@ -150,10 +187,11 @@ bool free_except(BufferHandle& handle, const nb::list& kept) {
   }
   handle.core.require(owner->device->free_except(whole->block.start, keep));
   whole->detach();
-  handle.lease.reset();
+  handle.give_up_lease();
   for (std::size_t index = 0; index < parts.size(); ++index) {
     BufferHandle& part = *parts[index].first;
-    part.take_block(owner, Origin::kAllocated, {.range = keep[index], .stream = whole->stream});
+    part.take_block(kept[index][0], owner, Origin::kAllocated,
+                    {.range = keep[index], .stream = whole->stream});
     part.lease->serial = whole->serial;
   }
   return true;
@@ -183,16 +221,18 @@ nb::list as_list(const std::vector<StreamPoint>& points) {
   return list;
 }
 
-// Returns the offset of each pinned page, and whether it is dirty.
+// Returns the offset at which the buffer enters each pinned page, and whether it is dirty.
 nb::list pinned_pages(const BufferHandle& handle) {
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): a finalizer may free the buffer
   const std::shared_ptr<Lease> lease = handle.require_lease();
   const std::shared_ptr<Device> device = lease->owner->device;
   nb::list pages;
   if (lease->users == 0) return pages;
-  for (std::size_t offset = 0; offset < lease->size; offset += device->page_size()) {
-    const auto dirty = device->residency().is_dirty_if_pinned(lease->block.start + offset);
-    if (dirty) pages.append(nb::make_tuple(offset, *dirty));
+  const Range range{lease->block.start, lease->size};
+  const std::size_t page = device->page_size();
+  for (Address at = range.start; at < range.end(); at = round_down(at, page) + page) {
+    const std::optional<bool> dirty = device->is_dirty_if_pinned(at);
+    if (dirty) pages.append(nb::make_tuple(at - range.start, *dirty));
   }
   return pages;
 }
@@ -204,6 +244,13 @@ nb::object count_references(const BufferHandle& handle, std::uint8_t change, std
   if (outcome.refusal == Refusal::kInvalid) return nb::none();
   handle.core.require(outcome);
   return nb::int_(count);
+}
+
+nb::object find_buffer(const Core& core, Address address) {
+  const Lease* lease = core.require_open()->find(address);
+  // A weak reference's callback can run while the buffer is being collected.
+  const bool is_live = lease != nullptr && lease->buffer && Py_REFCNT(lease->buffer.ptr()) > 0;
+  return is_live ? nb::borrow(lease->buffer) : nb::none();
 }
 
 // `parts` are (buffer, offset, size, write).
@@ -242,6 +289,7 @@ void bind_buffers(nb::module_& module) {
       .def_ro("_persistent", &BufferHandle::persistent)
       .def_ro("_read_only", &BufferHandle::read_only)
       .def_ro("_stream", &BufferHandle::stream)
+      .def_rw("_last_move", &BufferHandle::last_move, nb::arg().none())
       .def_prop_rw(
           "_home",
           [](const BufferHandle& self) {
@@ -274,6 +322,8 @@ void bind_buffers(nb::module_& module) {
       .def("_hold_until", hold_until)
       .def("_count_references", count_references)
       .def("_prefetch", move_pages<&Device::prefetch>)
+      .def("_load", move_pages<&Device::load>)
+      .def("_save", move_pages<&Device::save>)
       .def("_offload", move_pages<&Device::offload>)
       .def("_write_back", move_pages<&Device::write_back>)
       .def("_zero",
@@ -300,6 +350,8 @@ void bind_buffers(nb::module_& module) {
   module.def("allocate", allocate_new, "type"_a, "engine"_a, "size"_a.none(), "stream"_a.none(),
              "number"_a, "name"_a.none(), "tag"_a.none(), "persistent"_a.none());
   module.def("allocate_group", allocate_group);
+  module.def("adopt_group", adopt_group);
+  module.def("find_buffer", find_buffer);
   module.def("pin", pin, "engine"_a, "parts"_a, "stream"_a.none(), "number"_a,
              nb::rv_policy::take_ownership);
 }

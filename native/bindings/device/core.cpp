@@ -117,23 +117,6 @@ nb::list leases(const Core& core) {
   return result;
 }
 
-// Returns the address, and a capsule that frees the memory.
-nb::tuple allocate_host(const Core& core, std::size_t size) {
-  struct Memory {
-    std::shared_ptr<DeviceOwner> owner;
-    std::byte* start;
-    std::size_t size;
-  };
-  Memory memory{core.require_open(), nullptr, size};
-  core.require(memory.owner->device->driver().allocate_host(size, memory.start));
-  const nb::capsule capsule(new Memory(memory), [](void* pointer) noexcept {
-    const std::unique_ptr<Memory> freed(static_cast<Memory*>(pointer));
-    Device& device = *freed->owner->device;
-    if (!device.is_forked()) device.driver().free_host(freed->start, freed->size);
-  });
-  return nb::make_tuple(address_of(memory.start), capsule);
-}
-
 nb::capsule share(const Core& core) {
   using Shared = std::shared_ptr<Device>;
   return {new Shared(core.require_open()->device), "ebbtide.Device", [](void* pointer) noexcept {
@@ -177,6 +160,12 @@ void bind_streams(nb::class_<Core>& type) {
            [](const Core& core, NativeStream handle) {
              StreamId stream = 0;
              core.require(core.require_open()->device->import_stream(handle, stream));
+             return stream;
+           })
+      .def("import_queue",
+           [](const Core& core, HostQueue& queue) {
+             StreamId stream = 0;
+             core.require(core.require_open()->device->import_queue(queue, stream));
              return stream;
            })
       .def("close_stream",
@@ -300,14 +289,22 @@ void bind_core(nb::module_& module) {
            [](const Core& core) {
              call_device(core, [](Device& device) { return device.zero_idle(); });
            })
-      .def("allocate_host", allocate_host)
+      .def("available_bytes",
+           [](const Core& core) {
+             std::size_t bytes = 0;
+             core.require(core.require_open()->device->available_bytes(bytes));
+             return bytes;
+           })
+      .def("contains",
+           [](const Core& core, Address address) {
+             return core.require_open()->device->space().contains(address);
+           })
       .def("share", share);
   bind_streams(type);
   bind_plans(type);
 
   nb::class_<HostQueue>(module, "HostQueue")
       .def(nb::init<>())
-      .def_prop_ro("handle", [](const HostQueue& queue) { return address_of(&queue); })
       .def_prop_ro("added", &HostQueue::added)
       // Both steps are in one call, so that no KeyboardInterrupt can come between them.
       .def("add",
@@ -330,5 +327,6 @@ NB_MODULE(_device, module) {
   nanobind::set_leak_warnings(false);
   ebbtide::bindings::bind_core(module);
   ebbtide::bindings::bind_buffers(module);
+  ebbtide::bindings::bind_staging(module);
   ebbtide::bindings::bind_numpy_pool(module);
 }

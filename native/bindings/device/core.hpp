@@ -36,6 +36,7 @@ struct Core {
 
 void bind_core(nb::module_& module);
 void bind_buffers(nb::module_& module);
+void bind_staging(nb::module_& module);
 void bind_numpy_pool(nb::module_& module);
 
 }  // namespace ebbtide::bindings

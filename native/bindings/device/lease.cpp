@@ -56,6 +56,20 @@ Outcome DeviceOwner::end_leases() {
   return first_failure;
 }
 
+Lease* DeviceOwner::find(Address address) {
+  if (!std::exchange(is_indexed_, true)) {
+    for (Lease* lease = newest; lease != nullptr; lease = lease->older) index(*lease);
+  }
+  const auto after = by_address_.upper_bound(address);
+  if (after == by_address_.begin()) return nullptr;
+  Lease* lease = std::prev(after)->second;
+  return address - lease->block.start < std::max<std::size_t>(lease->size, 1) ? lease : nullptr;
+}
+
+void DeviceOwner::index(Lease& lease) {
+  if (is_indexed_ && lease.origin != Origin::kBorrowed) by_address_[lease.block.start] = &lease;
+}
+
 Lease::Lease(std::shared_ptr<DeviceOwner> device_owner, Origin origin, const Block& block,
              std::size_t size)
     : owner(std::move(device_owner)),
@@ -66,6 +80,7 @@ Lease::Lease(std::shared_ptr<DeviceOwner> device_owner, Origin origin, const Blo
       serial(owner->device->pin_serial()),
       older(std::exchange(owner->newest, this)) {
   if (older != nullptr) older->newer = this;
+  owner->index(*this);
 }
 
 Outcome Lease::end() {
@@ -81,6 +96,7 @@ void Lease::detach() {
   assert(owner != nullptr);
   (newer != nullptr ? newer->older : owner->newest) = older;
   if (older != nullptr) older->newer = newer;
+  if (owner->is_indexed_ && origin != Origin::kBorrowed) owner->by_address_.erase(block.start);
   owner.reset();
 }
 

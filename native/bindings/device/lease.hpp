@@ -8,6 +8,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <map>
+
 #include "bindings/device/gil.hpp"
 #include "device/device.hpp"
 
@@ -31,6 +33,8 @@ class DeviceOwner {
   // Once the device is closed, this ends the leases that are not in use. Each of the others ends
   // with its last use.
   Outcome end_leases();
+  // Returns the lease whose block holds the address, or null. Borrowed memory is never found.
+  Lease* find(Address address);
 
   std::shared_ptr<Device> device;
   // The leases form a doubly linked list.
@@ -38,7 +42,13 @@ class DeviceOwner {
   bool closed = false;
 
  private:
+  friend class Lease;
+  void index(Lease& lease);
+
   std::vector<std::pair<std::shared_ptr<void>, StreamPoint>> kept_;
+  // The first find() builds this, so that allocating pays for it only in a program that asks.
+  std::map<Address, Lease*> by_address_;
+  bool is_indexed_ = false;
 };
 
 enum class Origin : std::uint8_t { kAllocated, kAdopted, kBorrowed };
@@ -65,6 +75,7 @@ class Lease {
   std::uint64_t serial;
   std::size_t users = 0;
   std::size_t pinned_bytes = 0;
+  nb::handle buffer;  // null once that has been freed or collected
   nb::object name, tag;
   nb::object memory;  // adopted or borrowed
   // The Python object that keeps the caller's memory up to date, if there is one.

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ebbtide import _device
 from ebbtide._base.sizes import parse_size
+from ebbtide._library.tensors import bytes_of_tensor, is_tensor
 
 Size = SupportsIndex | str
 Bytes = NDArray[np.uint8]
@@ -50,6 +51,8 @@ def host_bytes(memory: Any, what: str) -> Bytes:
         raise TypeError(f"{what} must be host memory, not a Buffer")
     if isinstance(memory, np.ndarray):
         array = np.asarray(memory)
+    elif is_tensor(memory):
+        array = bytes_of_tensor(memory, what)
     elif hasattr(memory, "__dlpack__"):
         array = np.from_dlpack(memory)
     else:

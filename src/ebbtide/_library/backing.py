@@ -8,8 +8,8 @@ back and sees those changes, even in pages that a view or a pin has kept in memo
 Such a page can still be written through that view. So a dirty one is *watched* during the loan: it
 is saved, and its digest tells later which of the two copies has changed.
 
-Pages are named by their offsets in the buffer. Nothing waits for the caller's streams under a
-backing's lock, since one of their tasks may need that lock.
+A page is named by the offset at which the buffer enters it. Nothing waits for the caller's streams
+under a backing's lock, since one of their tasks may need that lock.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ import numpy as np
 from ebbtide import _device
 from ebbtide._base.errors import Error
 from ebbtide._library.arguments import Bytes, address_of
+from ebbtide._library.engine import Point
 from ebbtide._library.streams import TO_DEVICE, TO_HOST
 from ebbtide._library.views import array_over
 
@@ -44,6 +45,7 @@ class Backing(ABC):
         self._engine, self._address, self._label = buffer._engine, buffer.address, buffer._label()
         self._watched: dict[int, bytes] = {}  # the digest of each page when both copies agreed
         self._conflict: str | None = None
+        self._queued_save: Point | None = None
         self._lock = threading.RLock()
 
     def lend(self, buffer: "Buffer") -> None:
@@ -66,8 +68,15 @@ class Backing(ABC):
                 "change went on showing the old bytes; take a new one after each change"
             )
 
+    def expect_save(self, end: Point) -> None:
+        """Later uses wait for a queued save, so that the array does not get their writes too."""
+        self._queued_save = end
+        self._engine.expect_write(address_of(self.array), self.array.size, end)
+
     def before_use(self, buffer: "Buffer", *, write: bool) -> None:
         """Takes the array back, if it is lent."""
+        if (end := self._queued_save) is not None and self._engine.current_worker() is None:
+            self._engine.wait(end)
         if self.lent:
             self.refresh(buffer, ends_loan=True)
 
@@ -176,7 +185,13 @@ class Backing(ABC):
             raise Error(conflict)
 
     def _part(self, offset: int) -> Bytes:
-        return self.array[offset : offset + self._engine.page_size]
+        page = self._engine.page_size
+        return self.array[offset : offset + page - (self._address + offset) % page]
+
+    def _pages_under(self, start: int, size: int) -> list[int]:
+        page = self._engine.page_size
+        first = start - (self._address + start) % page
+        return [max(offset, 0) for offset in range(first, start + size, page)] if size else []
 
     def _pin(self, buffer: "Buffer", pages: Iterable[int], *, write: bool = False) -> _device.Pin:
         """Unlike other pins, this one does not end the loan."""
@@ -216,10 +231,9 @@ class AdoptedBacking(Backing):
         if stream != 0:
             with contextlib.suppress(Error):  # a closed stream has finished
                 engine.wait((stream, engine.record(stream)))
-        first = start - self._address
         with self._lock:
             known = self._conflict
-            for offset in range(first - first % engine.page_size, first + size, engine.page_size):
+            for offset in self._pages_under(start - self._address, size):
                 if offset not in self._watched:
                     continue
                 if engine.host_addressable or not engine.closing:
@@ -273,7 +287,7 @@ class AdoptedBacking(Backing):
 
 
 class CopiedBacking(Backing):
-    """For a member of a group, which shares pages with its neighbours.
+    """For a member of a group that has buffers with no home too, and shares pages with them.
 
     The engine cannot load or save it page by page, so this class copies all of it.
     """
@@ -305,7 +319,7 @@ class CopiedBacking(Backing):
     @contextlib.contextmanager
     def _holding(self, buffer: "Buffer", *, write: bool = False) -> Iterator[Pages]:
         is_needed = write or self._is_dirty(buffer) or buffer._is_pinned()
-        offsets = range(0, self.array.size if is_needed else 0, self._engine.page_size)
+        offsets = self._pages_under(0, self.array.size if is_needed else 0)
         # before the lock, since it may wait for streams
         pin = self._pin(buffer, offsets, write=write)
         try:

@@ -1,22 +1,26 @@
 """A handle to a block of a device's memory."""
 
-import math
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ebbtide import _device
-from ebbtide._base.errors import Error
+from ebbtide._base.errors import Error, NotAllocated
 from ebbtide._base.sizes import format_size
 from ebbtide._library.arguments import Size, check_labels, to_bytes, to_count
-from ebbtide._library.engine import Engine, describe
-from ebbtide._library.streams import Stream, number_of
-from ebbtide._library.views import array_over
+from ebbtide._library.engine import Engine, Point, describe
+from ebbtide._library.streams import Event, Stream, number_of
+from ebbtide._library.views import AcceleratorWindow, view_of
 
 if TYPE_CHECKING:
+    import torch
+
     from ebbtide._library.device import Device
+
+Shape = SupportsIndex | Sequence[SupportsIndex] | None
 
 _ALLOCATED, _ADOPTED, _BORROWED = range(3)
 _SET, _ADD, _SUBTRACT = range(3)
@@ -114,61 +118,89 @@ class Buffer(_device.Handle):
             for _, size in ranges
         ]
         placed = [(part, offset) for part, (offset, _) in zip(parts, ranges, strict=True)]
+        if self._last_move is not None:
+            self._engine.wait(self._last_move)
         if not self._free_except(sorted(placed, key=lambda each: each[1])):
             raise Error(f"{self._label()} is pinned; drop its views and pins to free a part of it")
         return parts
 
+    @overload
     def view(
         self,
-        dtype: DTypeLike = np.uint8,
-        shape: SupportsIndex | Sequence[SupportsIndex] | None = None,
+        dtype: DTypeLike = ...,
+        shape: Shape = ...,
         *,
-        offset: Size = 0,
-        writable: bool = True,
-    ) -> NDArray[Any]:
+        offset: Size = ...,
+        writable: bool = ...,
+    ) -> NDArray[Any]: ...
+    @overload
+    def view(
+        self, dtype: "torch.dtype", shape: Shape = ..., *, offset: Size = ..., writable: bool = ...
+    ) -> "torch.Tensor": ...
+    def view(
+        self, dtype: Any = np.uint8, shape: Shape = None, *, offset: Size = 0, writable: bool = True
+    ) -> Any:
         """A NumPy array over the buffer's bytes, which pins them for as long as it lives.
 
-        With a `shape`, only the bytes that it covers from `offset` on are pinned. A view that is
-        not writable leaves them clean, so that offloading them again costs no transfer.
+        One of PyTorch's dtypes gives a tensor instead. With a `shape`, only the bytes that it
+        covers from `offset` on are pinned. A view that is not writable leaves them clean, so that
+        offloading them again costs no transfer. PyTorch does not enforce that: never write it.
         """
-        if not self._engine.host_addressable:
-            raise Error(
-                f"NumPy cannot address memory on {self._engine.name!r}; use Stream.copy or DLPack"
-            )
-        item = np.dtype(dtype)
-        offset = to_bytes(offset, "offset")
-        dimensions = _dimensions(shape, item, self._size, offset)
-        size = math.prod(dimensions) * item.itemsize
-        pin = self._pin(offset, size, write=bool(writable))
-        whole = array_over(pin, pin.address(0) + offset, size, writable=writable)
-        return np.ndarray(dimensions, item, whole)
+        return view_of(self, dtype, shape, to_bytes(offset, "offset"), write=bool(writable))
 
-    def prefetch(self) -> None:
-        """Starts loading the buffer, and returns at once."""
-        if self._origin() == _ADOPTED and self._home is not None:
-            self._home.before_use(self, write=False)
+    @overload
+    def prefetch(self, stream: None = None) -> None: ...
+    @overload
+    def prefetch(self, stream: Stream) -> Event: ...
+    def prefetch(self, stream: Stream | None = None) -> Event | None:
+        """Starts loading the buffer, and returns at once.
+
+        With a `stream`, that comes after the work queued so far, and the event marks its end.
+        """
+        if stream is not None:
+            return self._queue_move(stream, self._load_now, saves=False)
+        self._take_home_back()
         self._prefetch()
+        return None
 
-    def offload(self) -> None:
+    @overload
+    def offload(self, stream: None = None) -> None: ...
+    @overload
+    def offload(self, stream: Stream) -> Event: ...
+    def offload(self, stream: Stream | None = None) -> Event | None:
         """Moves the buffer to a lower tier, but for the pages that are pinned.
+
+        With a `stream` it returns at once. The move comes after the work queued so far, there and
+        on the other streams that pin the buffer, and the event marks its end.
 
         A buffer with a home first waits for the streams that use it, and brings that array up to
         date. The caller may then change the array, until the buffer's next use.
         """
+        if stream is not None:
+            return self._queue_move(stream, self.offload, saves=True)
         if (backing := self._home) is None:
             self._offload()
         else:
             backing.lend(self)
+        return None
 
-    def write_back(self) -> None:
-        """Brings an adopted buffer's host memory up to date, after the streams that use it."""
-        self._origin()  # raises unless the buffer is allocated
-        if (backing := self._home) is None:
-            raise Error(f"{self._label()} is not adopted, so it has no host memory to write to")
+    @overload
+    def write_back(self, stream: None = None) -> None: ...
+    @overload
+    def write_back(self, stream: Stream) -> Event: ...
+    def write_back(self, stream: Stream | None = None) -> Event | None:
+        """Saves the buffer and keeps it loaded, so that it can later be dropped for free.
+
+        It goes to its home if it has one, and otherwise to a lower tier. This comes after the
+        streams that use it. With a `stream` it returns at once, as `offload` does.
+        """
+        if self._origin() == _BORROWED:
+            raise Error(f"{self._label()} is borrowed, so there is nowhere to write it back to")
+        if stream is not None:
+            return self._queue_move(stream, lambda: self._save_now(is_queued=True), saves=True)
         self._wait_for_streams()
-        backing.save(self)
-        if not self._write_back():
-            raise Error(f"{self._label()} is pinned; drop its views and pins to write it back")
+        self._save_now(is_queued=False)
+        return None
 
     def mark_dirty(self) -> None:
         """Declares a write after all, for a buffer that was pinned only to be read."""
@@ -217,18 +249,11 @@ class Buffer(_device.Handle):
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         """The buffer as bytes, pinned for writing while the consumer's tensor lives."""
-        engine = self._engine
         if self._read_only:
             raise BufferError(f"{self._label()} is read-only, which not all consumers would honour")
-        if engine.host_addressable:
-            return self.view().__dlpack__(stream=stream, **options)
-        moved = options.get("dl_device") not in (None, self.__dlpack_device__())
-        if not engine.dlpack_type or moved or options.get("copy"):
-            raise BufferError(f"memory on {engine.name!r} cannot be exported that way")
-        # None and -1 name no stream, and 1 is the default one.
-        number = engine.import_stream(0 if stream in (None, -1, 1) else stream)
-        pin = engine.pin([(self, 0, self._size, True)], None, number)
-        return _device.dlpack(pin, pin.address(0), self._size, *self.__dlpack_device__())
+        on_host = self._engine.host_addressable
+        whole = self.view() if on_host else AcceleratorWindow(self, 0, self._size, write=True)
+        return whole.__dlpack__(stream=stream, **options)
 
     def _label(self) -> str:
         return describe(self._name, self._size)
@@ -237,9 +262,47 @@ class Buffer(_device.Handle):
         return self._engine.pin([(self, offset, size, write)], None, 0)
 
     def _wait_for_streams(self) -> None:
-        for point in self._pending():
+        self._wait_for(self._unfinished_work())
+
+    def _unfinished_work(self) -> list[Point]:
+        return self._pending() + ([] if self._last_move is None else [self._last_move])
+
+    def _wait_for(self, points: list[Point]) -> None:
+        for point in points:
             self._engine.wait(point)
         self._engine.drop_finished()
+
+    def _queue_move(self, stream: Stream, move: Callable[[], object], *, saves: bool) -> Event:
+        number_of(stream, self._engine)
+        earlier_work = self._unfinished_work()
+
+        def task() -> None:
+            self._wait_for(earlier_work)
+            with contextlib.suppress(NotAllocated):  # freed meanwhile, so nothing is left to move
+                move()
+
+        event, self._last_move = stream._queue_move(task)
+        if saves and (backing := self._home) is not None:
+            backing.expect_save(self._last_move)
+        return event
+
+    def _take_home_back(self) -> None:
+        if self._origin() == _ADOPTED and self._home is not None:
+            self._home.before_use(self, write=False)
+
+    def _load_now(self) -> None:
+        self._take_home_back()
+        self._load()
+
+    def _save_now(self, *, is_queued: bool) -> None:
+        if (backing := self._home) is None:
+            # A page that a neighbour or later work has pinned is about to change, so it is left.
+            is_saved = self._save() or is_queued or not self._is_pinned()
+        else:
+            backing.save(self)
+            is_saved = self._write_back()
+        if not is_saved:
+            raise Error(f"{self._label()} is pinned; drop its views and pins to write it back")
 
     def _count(self, change: int, count: int) -> int:
         count = to_count(count, "count")
@@ -260,28 +323,6 @@ def empty_buffer(
     buffer = Buffer.__new__(Buffer)
     _device.Handle.__init__(buffer, engine, size, stream, name, tag, persistent)
     return buffer
-
-
-def _dimensions(shape: Any, item: np.dtype[Any], size: int, offset: int) -> tuple[int, ...]:
-    if item.hasobject or item.itemsize == 0:
-        raise TypeError(f"a view needs a dtype of plain bytes with a fixed size, not {item}")
-    room = size - offset
-    if room < 0:
-        raise ValueError(f"the offset is {offset:,}, but the buffer has only {size:,} bytes")
-    if shape is None:
-        shape = -1
-    lengths = [
-        -1 if length == -1 else to_count(length, "a dimension")
-        for length in (shape if np.iterable(shape) else [shape])
-    ]
-    known = math.prod(length for length in lengths if length != -1) * item.itemsize
-    if lengths.count(-1) == 1 and known != 0 and room % known == 0:
-        return tuple(room // known if length == -1 else length for length in lengths)
-    if -1 in lengths or known > room:
-        raise ValueError(
-            f"{room:,} bytes do not make an array of {item} with shape {tuple(lengths)}"
-        )
-    return tuple(lengths)
 
 
 def _check_ranges(ranges: list[tuple[int, int]], whole: int, alignment: int) -> None:

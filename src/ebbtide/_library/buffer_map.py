@@ -68,6 +68,13 @@ class BufferMap(Mapping[Key, Buffer]):
         """As `Device.adopt`, for a key that has no buffer."""
         return self._add([key], lambda: [self._device.adopt(memory, name=str(key), tag=tag)])[0]
 
+    def adopt_group(self, memories: Mapping[Key, Any], *, tag: str = "") -> list[Buffer]:
+        """As `Device.adopt_group`, for keys that have no buffers."""
+        return self._add(
+            list(memories),
+            lambda: self._device.adopt_group(memories.values(), names=map(str, memories), tag=tag),
+        )
+
     def pin(
         self, *, read: Iterable[Key] = (), write: Iterable[Key] = (), stream: Stream | None = None
     ) -> Pin:

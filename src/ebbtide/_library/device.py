@@ -25,7 +25,6 @@ from ebbtide._library.buffer import Buffer
 from ebbtide._library.pressure import pressure_monitor
 from ebbtide._library.streams import Stream, number_of
 from ebbtide._library.uncopyable import Uncopyable
-from ebbtide._library.views import array_over
 from ebbtide._library.worker import raise_unseen_failure
 
 _allocate = _device.allocate
@@ -139,6 +138,11 @@ class Device(Uncopyable):
             self.synchronize()
         self._engine.set_budget(budget)
 
+    @property
+    def available_bytes(self) -> int:
+        """The largest buffer that `allocate` is sure to grant now, offloading others if need be."""
+        return self._engine.available_bytes()
+
     # No argument is keyword-only here or in Buffer.free, since that slows each call by a sixth.
     def allocate(
         self,
@@ -169,16 +173,11 @@ class Device(Uncopyable):
         persistent: bool = False,
     ) -> list[Buffer]:
         """Buffers that lie back to back, each padded to the alignment, and can be freed alone."""
-        if isinstance(sizes, str) or isinstance(names, str):
-            raise TypeError("sizes and names must be lists, with an entry for each buffer")
-        sizes = list(sizes)
-        names = [""] * len(sizes) if names is None else list(names)
-        if len(names) != len(sizes):
-            raise ValueError(f"there are {len(sizes)} sizes but {len(names)} names")
+        members = _with_names(sizes, names, "sizes")
         self._engine.require_open()
         buffers = [
             Buffer(self, size, stream=stream, name=name, tag=tag, persistent=persistent)
-            for size, name in zip(sizes, names, strict=True)
+            for size, name in members
         ]
         if buffers:
             _device.allocate_group(buffers, number_of(stream, self._engine), 0)
@@ -196,6 +195,26 @@ class Device(Uncopyable):
         buffer._attach(address_of(array), array, not array.flags.writeable, True)
         buffer._home = AdoptedBacking(buffer, array)
         return buffer
+
+    def adopt_group(
+        self, memories: Iterable[Any], *, names: Iterable[str] | None = None, tag: str = ""
+    ) -> list[Buffer]:
+        """Adopted buffers that lie back to back, as those of `allocate_group` do."""
+        if hasattr(memories, "__dlpack__"):
+            raise TypeError("memories must be a list, with an array for each buffer")
+        members = [
+            (Buffer(self, array.size, name=name, tag=tag), array)
+            for memory, name in _with_names(memories, names, "memories")
+            for array in [host_bytes(memory, "adopted memory")]
+        ]
+        self._engine.require_open()
+        if members:
+            _device.adopt_group(
+                [(b, address_of(array), array, not array.flags.writeable) for b, array in members]
+            )
+        for buffer, array in members:
+            buffer._home = AdoptedBacking(buffer, array)
+        return [buffer for buffer, _ in members]
 
     def borrow(
         self, memory: Any, size: Size | None = None, *, name: str = "", tag: str = ""
@@ -219,10 +238,16 @@ class Device(Uncopyable):
         return buffer
 
     def allocate_host(self, size: Size) -> Bytes:
-        """Host memory outside the budget, page-locked where the device's copies need that."""
-        size = to_bytes(size)
-        address, owner = self._engine.allocate_host(max(size, 1))
-        return array_over(owner, address, size, writable=True)
+        """Host memory outside the budget, page-locked where the device's copies need that.
+
+        Its contents are undefined, since the memory of dropped arrays is reused until `trim`.
+        """
+        return self._engine.allocate_host(to_bytes(size))
+
+    def find(self, address: SupportsIndex) -> Buffer | None:
+        """The allocated or adopted buffer that has a byte at this address, if there is one."""
+        address = to_count(address, "address")
+        return _device.find_buffer(self._engine, min(address, (1 << 64) - 1))
 
     def workspace(self, size: Size) -> Buffer:
         """One buffer for all callers, such as for an overflow status, which starts as zeros.
@@ -301,7 +326,7 @@ class Device(Uncopyable):
         raise_unseen_failure(self._engine)
 
     def trim(self) -> int:
-        """Gives idle pages back to the system, keeping their addresses. Returns their bytes."""
+        """Gives idle pages and idle host memory back to the system. Returns their bytes."""
         return self._engine.trim()
 
     def zero_idle(self) -> None:
@@ -340,3 +365,13 @@ class Device(Uncopyable):
         pressure_monitor.remove(engine)
         engine.shut()
         raise_unseen_failure(engine)
+
+
+def _with_names(members: Any, names: Iterable[str] | None, what: str) -> list[tuple[Any, str]]:
+    if isinstance(members, str) or isinstance(names, str):
+        raise TypeError(f"{what} and names must be lists, with an entry for each buffer")
+    members = list(members)
+    names = [""] * len(members) if names is None else list(names)
+    if len(names) != len(members):
+        raise ValueError(f"there are {len(members)} {what} but {len(names)} names")
+    return list(zip(members, names, strict=True))

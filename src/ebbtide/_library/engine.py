@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from ebbtide import _device
 from ebbtide._base.errors import AlreadyAllocated, Closed, Error, NotAllocated
 from ebbtide._base.sizes import MIB, format_size
 from ebbtide._base.totals import Holder
+from ebbtide._library.arguments import Bytes
 from ebbtide._library.pressure import pressure_monitor
 from ebbtide._library.refusals import error_for
 
@@ -33,11 +36,13 @@ class Engine(_device.Core):
         self.is_open = False
         self.spill_dir: Path | None = None
         self.spill_remedy = "raise spill_limit or host_cache"
-        self.lock = threading.RLock()  # guards `closing` and `workers`; never held while waiting
+        self.lock = threading.RLock()  # guards `closing` and the lists; never held while waiting
         self.closing = False
         self.workers: dict[int, Worker] = {}
         self.foreign_streams: WeakValueDictionary[int, Stream] = WeakValueDictionary()
-        # The pressure monitor's thread starts only after this much has been pinned.
+        # The host memory that queued moves will write, as a start and an end, and when they end.
+        self._expected_writes: list[tuple[int, int, Point]] = []
+        # The pressure monitor's thread starts only after this much has been pinned or staged.
         self._unwatched_bytes = 16 * MIB
         found, self.warning = self.connect(kind, index)
         if not found:
@@ -71,10 +76,19 @@ class Engine(_device.Core):
         else:
             pin = _device.pin(self, parts, stream, number)
         if self._unwatched_bytes > 0 and self.host_addressable:
-            self._unwatched_bytes -= sum(part[2] for part in parts)
-            if self._unwatched_bytes <= 0:
-                pressure_monitor.add(self)
+            self._count_unwatched(sum(part[2] for part in parts))
         return pin
+
+    def allocate_host(self, size: int) -> Bytes:
+        staging: Any = _device.Staging(self, size)
+        if self._unwatched_bytes > 0 and self.host_addressable:
+            self._count_unwatched(size)
+        return np.frombuffer(staging, np.uint8)
+
+    def _count_unwatched(self, size: int) -> None:
+        self._unwatched_bytes -= size
+        if self._unwatched_bytes <= 0:
+            pressure_monitor.add(self)
 
     def _pin_with_backings(
         self, parts: list[tuple[Any, int, int, bool]], stream: "Stream | None", number: int
@@ -103,6 +117,20 @@ class Engine(_device.Core):
             self.wait((number, self.record(number)))
         finally:
             self.close_stream(number)
+
+    def expect_write(self, start: int, size: int, end: Point) -> None:
+        """An accelerator's copies cannot wait for a move, so `wait_for_writes` does it for them."""
+        if self.host_addressable:
+            return
+        with self.lock:
+            self._expected_writes = [
+                each for each in self._expected_writes if not self.reached(*each[2], False)
+            ] + [(start, start + size, end)]
+
+    def wait_for_writes(self, start: int, size: int) -> None:
+        for low, high, end in self._expected_writes:
+            if low < start + size and start < high:
+                self.wait(end)
 
     def wait_for_tasks(self) -> None:
         """Waits for the work queued so far on host streams, any of which may hold a view."""

@@ -51,9 +51,10 @@ def open_engine(
     persistent_growth_unit: Size | None,
     strict: bool,
 ) -> None:
-    if node is not None and not engine.host_addressable:
+    node = numa_nodes.ANY_NODE if node is None else node
+    if node != numa_nodes.ANY_NODE and not engine.host_addressable:
         raise ValueError(f"numa applies to host memory, not to {engine.name!r}")
-    bound = -1 if node is None else numa_nodes.check_node(node)
+    bound = numa_nodes.check_node(node)
     budget = _budget(engine, budget, bound)
     engine.page_size = page = _page_size(engine, page_size, budget)
     units = [

@@ -1,4 +1,9 @@
-"""Ordered queues of work, and points in them."""
+"""Ordered queues of work, and points in them.
+
+A *move* is an offload, a load or a save in a stream's order. On the host it is one of the stream's
+tasks. An accelerator's stream has a thread for them, its *mover*, which waits for the kernels that
+were queued before each. Later kernels need not wait in turn, since they touch only what is pinned.
+"""
 
 import functools
 import weakref
@@ -24,12 +29,13 @@ TO_DEVICE, TO_HOST, WITHIN_DEVICE = range(3)
 class Event(Uncopyable):
     """The point after the work that a stream had when `Stream.record` was called."""
 
-    __slots__ = ("_engine", "_point", "_tasks", "_worker")
+    __slots__ = ("_engine", "_moves", "_point", "_tasks", "_worker")
 
     _engine: Engine
     _point: Point
     _worker: Worker | None
     _tasks: int
+    _moves: "Event | None"  # the same moment on the stream's mover
 
     def __init__(self) -> None:
         raise TypeError("events come from Stream.record()")
@@ -39,12 +45,14 @@ class Event(Uncopyable):
         if not self._engine.reached(*self._point, False):
             return False
         self._raise_failure()
-        return True
+        return self._moves is None or self._moves.done()
 
     def synchronize(self) -> None:
         """Waits for that work."""
         self._engine.wait(self._point)
         self._raise_failure()
+        if self._moves is not None:
+            self._moves.synchronize()
 
     def _raise_failure(self) -> None:
         if self._worker is not None:
@@ -57,11 +65,21 @@ class Stream(Uncopyable):
     `handle` wraps a CUDA or Ascend stream that belongs to somebody else.
     """
 
-    __slots__ = ("__weakref__", "_engine", "_handle", "_id", "_open", "_release", "_worker")
+    __slots__ = (
+        "__weakref__",
+        "_engine",
+        "_handle",
+        "_id",
+        "_mover",
+        "_open",
+        "_release",
+        "_worker",
+    )
 
     def __init__(self, device: "Device", *, handle: SupportsIndex | None = None) -> None:
         self._engine = engine = device._engine
         self._worker: Worker | None = None
+        self._mover: Worker | None = None
         self._handle: int | None = None
         release: Callable[[], object] = bool  # a foreign stream may have other users here
         if engine.host_addressable:
@@ -108,7 +126,7 @@ class Stream(Uncopyable):
         self._number(self._engine)
         if self._worker is None:
             raise Error(f"streams on {self._engine.name!r} run kernels; launch them on its handle")
-        has_views = any(map(holds_pin, (*args, *kwargs.values())))
+        has_views = any(holds_pin(self._engine, each) for each in (*args, *kwargs.values()))
         self._worker.add(functools.partial(function, *args, **kwargs), has_views=has_views)
 
     def copy(
@@ -141,8 +159,11 @@ class Stream(Uncopyable):
             copy = functools.partial(engine.copy, number, *addresses, count, kind)
             memory = to.array, of.array
             if self._worker is not None:
-                self._worker.add(lambda: (copy(), memory), has_views=any(map(holds_pin, memory)))
+                has_views = any(holds_pin(engine, each) for each in memory)
+                self._worker.add(lambda: (copy(), memory), has_views=has_views)
                 return
+            if kind != WITHIN_DEVICE:
+                engine.wait_for_writes(addresses[kind == TO_DEVICE], count)
             try:
                 copy()
             finally:
@@ -152,11 +173,9 @@ class Stream(Uncopyable):
 
     def record(self) -> Event:
         """An event that completes with the work queued so far."""
-        number = self._number(self._engine)
-        event = Event.__new__(Event)
-        event._engine, event._worker = self._engine, self._worker
-        event._tasks = 0 if self._worker is None else self._worker.added
-        event._point = number, self._engine.record(number)
+        event = _record(self._engine, self._number(self._engine), self._worker)
+        if (mover := self._mover) is not None:
+            event._moves = _record(self._engine, mover.number, mover)
         return event
 
     def wait(self, event: Event) -> None:
@@ -169,6 +188,8 @@ class Stream(Uncopyable):
             self._worker.add(Barrier(event.synchronize))
         elif ours:
             self._engine.order_after(number, *event._point)
+            if event._moves is not None and not event._moves.done():
+                self._start_mover().add(Barrier(event._moves.synchronize))
         else:
             event.synchronize()  # a driver knows nothing of other devices' events
         if ours:
@@ -190,11 +211,13 @@ class Stream(Uncopyable):
             if self._worker is not None:
                 self._worker.close()
             elif self._open and not self._engine.closing:
-                self.synchronize()
+                self._engine.wait((self._id, self._engine.record(self._id)))
+                if self._mover is not None:
+                    self._mover.close()
         finally:
             self._open = False
-            if self._worker is not None:
-                self._worker.stop()
+            if (worker := self._worker or self._mover) is not None:
+                worker.stop()
             self._engine.foreign_streams.pop(id(self), None)
             self._release()
 
@@ -205,6 +228,29 @@ class Stream(Uncopyable):
         if not self._open:
             raise Closed("the stream is closed")
         return self._id
+
+    def _queue_move(self, move: Callable[[], object]) -> tuple[Event, Point]:
+        """Returns the event for the caller, and the point at which the move has ended."""
+        engine = self._engine
+        if self._worker is not None:
+            self._worker.add(move)
+        else:
+            kernels = self._id, engine.record(self._id)
+
+            def after_kernels() -> None:
+                engine.wait(kernels)
+                move()
+
+            self._start_mover().add(after_kernels)
+        event = self.record()
+        return event, (event._moves or event)._point
+
+    def _start_mover(self) -> Worker:
+        with self._engine.lock:
+            if self._mover is None:
+                self._mover = Worker(self._engine)
+                weakref.finalize(self, self._mover.abandon).atexit = False
+            return self._mover
 
     def _follow(self, point: Point) -> None:
         if self._worker is not None:
@@ -219,6 +265,14 @@ def number_of(stream: Stream | None, engine: Engine) -> int:
     if not isinstance(stream, Stream):
         raise TypeError(f"stream must be an ebbtide.Stream, not {type(stream).__name__}")
     return stream._number(engine)
+
+
+def _record(engine: Engine, number: int, worker: Worker | None) -> Event:
+    event = Event.__new__(Event)
+    event._engine, event._worker, event._moves = engine, worker, None
+    event._tasks = 0 if worker is None else worker.added
+    event._point = number, engine.record(number)
+    return event
 
 
 def _close_native(engine: Engine, number: int) -> None:

@@ -1,4 +1,4 @@
-"""The thread behind a stream on the host."""
+"""The thread behind a stream on the host, or behind the moves of an accelerator's stream."""
 
 import atexit
 import threading
@@ -45,7 +45,7 @@ class Worker:
         with engine.lock:
             if engine.closing:
                 engine.refused("closed", 0, "", 0)
-            self.number = engine.import_stream(self._progress.handle)
+            self.number = engine.import_queue(self._progress)
             self.thread = threading.Thread(target=self._run, name="ebbtide stream", daemon=True)
             try:
                 self.thread.start()

@@ -13,6 +13,8 @@ from ebbtide._base.errors import Error
 from ebbtide._base.procfs import PROC, read_meminfo, read_text
 from ebbtide._base.sizes import KIB
 
+ANY_NODE = -1
+
 _NODES = Path("/sys/devices/system/node")
 _MBIND = {"x86_64": 237, "aarch64": 235, "riscv64": 235, "ppc64le": 259, "s390x": 268}
 
@@ -45,10 +47,13 @@ def check_node(node: int) -> int:
     """Raises Error unless this process can place memory on the node.
 
     Returns what to bind to: the node, or -1 if it is the only one and the kernel will not bind.
+    Node -1 stands for any node.
     """
     if isinstance(node, bool) or not hasattr(node, "__index__"):
         raise TypeError(f"a NUMA node must be an integer, not {type(node).__name__}")
     node = operator.index(node)
+    if node == ANY_NODE:
+        return ANY_NODE
     known = {each.id: each for each in nodes()}
     if node not in known:
         listed = ", ".join(map(str, known))
@@ -62,7 +67,7 @@ def check_node(node: int) -> int:
         raise Error(f"this process may not use NUMA node {node}; its cpuset allows {listed}")
     if refusal := _why_binding_fails():
         if len(known) == 1:
-            return -1
+            return ANY_NODE
         raise Error(f"cannot bind memory to NUMA node {node}: {refusal}")
     return node
 

@@ -181,6 +181,39 @@ TEST_CASE_FIXTURE(Host, "threads adopt, change and write back their own memory")
   CHECK(device.check() == nullptr);
 }
 
+TEST_CASE_FIXTURE(Host, "threads share pages between small adopted blocks and groups") {
+  std::atomic<int> wrong{0};
+  on_threads(4, [&](int seed) {
+    std::mt19937 random(seed);
+    std::vector<std::byte> small(100 + seed), long_member(kPage + 5), short_member(300);
+    const std::array<Range, 3> memories{
+        Range{address_of(small.data()), small.size()},
+        Range{address_of(long_member.data()), long_member.size()},
+        Range{address_of(short_member.data()), short_member.size()}};
+    std::array<Block, 3> blocks;
+    for (int value = 1; value < 200; ++value) {
+      wrong += !device.adopt(small.data(), small.size(), blocks[0]).ok();
+      wrong += !device.adopt_group(std::span(memories).last(2), std::span(blocks).last(2)).ok();
+      for (std::size_t index = 0; index < blocks.size(); ++index) {
+        const PinRequest request{{blocks[index].range.start, memories[index].size}, Access::kWrite};
+        if (random() % 3 == 0) wrong += !device.load(request.range).ok();
+        wrong += !device.pin({&request, 1}).ok() || !is_filled(request.range, value - 1);
+        std::memset(bytes_at(request.range.start), value, request.range.size);
+        device.unpin({&request, 1});
+        if (random() % 3 == 0) wrong += !device.offload(request.range).ok();
+        if (random() % 3 == 0) wrong += !device.prefetch(request.range).ok();
+      }
+      for (std::size_t index = 0; index < blocks.size(); ++index) {
+        wrong += !device.free_adopted(blocks[index].range).ok();
+        wrong += !is_filled(memories[index], value);
+      }
+    }
+  });
+  CHECK(wrong == 0);
+  CHECK(device.check() == nullptr);
+  CHECK(stats().pool.live_blocks + stats().pool.used_bytes == 0);
+}
+
 TEST_CASE_FIXTURE(Host, "a freed block keeps its frames until every stream has passed") {
   HostQueue own, other;
   StreamPoint own_point, other_point;
