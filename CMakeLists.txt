@@ -24,7 +24,7 @@ endif()
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} native/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "^native/(preload|bindings)/")
+list(FILTER core_sources EXCLUDE REGEX "^native/(preload|bindings|c_api)/")
 add_library(ebbtide_core STATIC ${core_sources})
 target_include_directories(ebbtide_core PUBLIC native)
 target_compile_options(ebbtide_core
@@ -85,6 +85,18 @@ if(EBBTIDE_PACKAGE)
   endforeach()
 
   install(TARGETS ebbtide LIBRARY DESTINATION ebbtide)
+
+  # The C interface brings its own C++ library, so that it suits a program built with any other.
+  file(GLOB c_api_sources CONFIGURE_DEPENDS native/c_api/*.cpp)
+  add_library(ebbtide_device SHARED ${c_api_sources})
+  target_compile_options(ebbtide_device PRIVATE -fno-exceptions)
+  target_link_libraries(ebbtide_device PRIVATE ebbtide_core)
+  set(c_api_exports ${PROJECT_SOURCE_DIR}/native/c_api/exports.map)
+  set_target_properties(ebbtide_device PROPERTIES LINK_DEPENDS ${c_api_exports})
+  target_link_options(ebbtide_device PRIVATE -static-libstdc++ -static-libgcc
+    LINKER:--version-script=${c_api_exports} LINKER:-z,defs LINKER:--gc-sections)
+  install(TARGETS ebbtide_device LIBRARY DESTINATION ebbtide/c_api)
+  install(FILES native/c_api/ebbtide.h DESTINATION ebbtide/c_api)
 endif()
 
 if(EBBTIDE_TESTS)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ebbtide._base.totals import Holder, Stats
     from ebbtide._library.buffer import Buffer
     from ebbtide._library.buffer_map import BufferMap
+    from ebbtide._library.c_api import c_api_dir
     from ebbtide._library.device import Device, Pin
     from ebbtide._library.schedule import Schedule, Step
     from ebbtide._library.schedule_replay import Replay
@@ -44,6 +45,7 @@ __all__ = [
     "Step",
     "Stream",
     "__version__",
+    "c_api_dir",
     "ensure",
 ]
 
@@ -64,6 +66,7 @@ _DEFINING_MODULES = {
     "Stats": "_base.totals",
     "Step": "_library.schedule",
     "Stream": "_library.streams",
+    "c_api_dir": "_library.c_api",
     "ensure": "_restart.ensure",
     "load_ipython_extension": "_notebook.magic",  # for `%load_ext ebbtide`
 }

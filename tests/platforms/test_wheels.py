@@ -54,7 +54,11 @@ def test_its_libraries_fit_the_tag_and_name_no_directory(contents, version, mach
     )
     modules = {f"_{name}.{suffix}.so" for name in ("core", "device", "placement", "plugins")}
     libraries = list(contents.rglob("*.so*"))
-    assert {library.name for library in libraries} == modules | {"libebbtide.so"}
+    assert {library.name for library in libraries} == modules | {
+        "libebbtide.so",
+        "libebbtide_device.so",
+    }
+    assert (contents / "ebbtide/c_api/ebbtide.h").is_file()
     for library in libraries:
         listing = readelf(library, "--file-header", "--dynamic")
         assert ELF_MACHINES[machine] in listing
