@@ -15,13 +15,8 @@ void Device::want_parts(Range range) {
 }
 
 Outcome Device::prefetch(Range range) {
-  const Call call(*this);
-  EBBTIDE_CHECK(call.check_open());
-  poll();
-  want_parts(range);
-  residency_->prefetch(range);
-  if (residency_->needs_io_threads()) start_io_threads();
-  return {};
+  if (const Call call(*this); call.check_open().ok()) want_parts(range);
+  return load_soon(range);
 }
 
 Outcome Device::load(Range range) {

@@ -38,4 +38,13 @@ Outcome Device::evict_soon(Range range) {
   return status;
 }
 
+Outcome Device::load_soon(Range range) {
+  const Call call(*this);
+  EBBTIDE_CHECK(call.check_open());
+  poll();
+  residency_->prefetch(range);
+  if (residency_->needs_io_threads()) start_io_threads();
+  return {};
+}
+
 }  // namespace ebbtide

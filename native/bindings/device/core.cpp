@@ -227,13 +227,11 @@ void bind_plans(nb::class_<Core>& type) {
            })
       .def("load_soon",
            [](const Core& core, Address start, std::size_t size) {
-             call_device(core, [&](Device& device) { return device.prefetch({start, size}); });
+             call_device(core, [&](Device& device) { return device.load_soon({start, size}); });
            })
       .def("resident_bytes",
            [](const Core& core, Address start, std::size_t size) {
-             std::size_t bytes = 0;
-             core.require(core.require_open()->device->resident_bytes({start, size}, bytes));
-             return bytes;
+             return core.require_open()->device->residency().resident_bytes({start, size});
            })
       .def("tick", [](const Core& core, Address start, std::size_t size) {
         core.require(core.require_open()->device->tick({start, size}));
