@@ -133,6 +133,8 @@ class _CudaIsTheCpu(TorchFunctionMode):
             return function("cuda", *args) if type(args[0]) is int else function(*args, **kwargs)
         if function is torch.Tensor.cpu:
             return _on_the_host(args[0])
+        if function is torch.Tensor.tolist:  # which copies a device's tensor to the host first
+            return function(_on_the_host(args[0]))
         if function is torch.Tensor.cuda:
             return _on_the_device(args[0])
         if function in (torch.Tensor.to, torch._C._nn._parse_to):
