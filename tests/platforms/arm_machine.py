@@ -8,8 +8,9 @@ import shutil
 from dataclasses import dataclass, field
 
 import pytest
+from host import BUILD_SECONDS, build, pip, require_programs
 from toolchain import CACHE, Toolchain, python_prefix
-from wheel_installs import BUILD_SECONDS, PIP, require_programs, wheel
+from wheel_installs import wheel
 
 from support import ROOT, Outcome, run
 
@@ -72,11 +73,11 @@ def kernel_with_64_kib_pages():
     image = FOLDER / "Image-64k"
     if image.exists():
         return image
-    _install(_KERNEL_PROGRAMS)
+    require_programs(_KERNEL_PROGRAMS)
     (archive,) = _unpacked("linux-source").glob("usr/src/linux-source-*.tar.xz")
     source = FOLDER / archive.name.removesuffix(".tar.xz")
     if not (source / ".config").exists():
-        run(["tar", "-xf", archive, "-C", FOLDER], timeout=BUILD_SECONDS).succeeded()
+        build(["tar", "-xf", archive, "-C", FOLDER])
     make = ["make", "-s", "ARCH=arm64", f"CROSS_COMPILE={Toolchain.install('aarch64').tool('')}"]
     enable = [word for option in _KERNEL_OPTIONS.split() for word in ("-e", option)]
     disable = ["-d", "ARM64_4K_PAGES", "-d", "ARM64_VA_BITS_39", "-d", "SLOB", "-d", "IPV6"]
@@ -86,7 +87,7 @@ def kernel_with_64_kib_pages():
         [*make, "olddefconfig"],
         [*make, f"-j{os.cpu_count()}", "Image"],
     ):
-        run(command, cwd=source, timeout=BUILD_SECONDS).succeeded()
+        build(command, cwd=source)
     shutil.move(source / "arch/arm64/boot/Image", image)
     shutil.rmtree(source)
     return image
@@ -94,7 +95,7 @@ def kernel_with_64_kib_pages():
 
 def make_disk(programs):
     """An image with glibc 2.28, Python, the wheel, the cases, and a copy of that directory."""
-    _install(_HOST_PROGRAMS)
+    require_programs(_HOST_PROGRAMS)
     root, disk = FOLDER / "root", FOLDER / "disk"
     if not (root / "bin/sh").exists():
         _make_base(root)
@@ -107,7 +108,7 @@ def make_disk(programs):
     (root / "init").chmod(0o755)
     disk.unlink(missing_ok=True)
     make = ["mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", root, disk, "6G"]
-    run(make, timeout=BUILD_SECONDS).succeeded()
+    build(make)
     return disk
 
 
@@ -164,17 +165,7 @@ def _make_base(root):
 def _pip_install(target, *arguments):
     platforms = [f"--platform=manylinux_2_{minor}_aarch64" for minor in range(17, 29)]
     options = ["--python-version", PYTHON, "--only-binary=:all:", "--no-compile", *platforms]
-    command = [*PIP, "install", "--target", target, *options, *arguments]
-    run(command, timeout=BUILD_SECONDS).succeeded()
-
-
-def _install(packages_by_program):
-    missing = [package for name, package in packages_by_program.items() if not shutil.which(name)]
-    if missing and os.geteuid() == 0 and shutil.which("apt-get"):
-        apt = ["apt-get", "-qq", "-y", "-o", "DPkg::Lock::Timeout=600"]
-        run([*apt, "update"], timeout=BUILD_SECONDS)
-        run([*apt, "install", "--no-install-recommends", *missing], timeout=BUILD_SECONDS)
-    require_programs(*packages_by_program)
+    pip("install", "--target", target, *options, *arguments)
 
 
 def _unpacked(package):
@@ -182,7 +173,7 @@ def _unpacked(package):
     folder = FOLDER / package
     if folder.exists():
         return folder
-    require_programs("apt-get", "dpkg-deb")
+    require_programs({"apt-get": "apt", "dpkg-deb": "dpkg"})
     state = FOLDER / "apt"
     (state / "lists/partial").mkdir(parents=True, exist_ok=True)
     (state / "status").touch()
@@ -194,7 +185,7 @@ def _unpacked(package):
     if found.status != 0 or not found.stdout:
         pytest.skip(f"this system's apt sources have no {package} for arm64")
     (name,) = re.findall(r"Depends: (linux-\S+)", found.stdout) or [package]
-    run(["apt-get", *options, "download", name], cwd=state, timeout=BUILD_SECONDS).succeeded()
+    build(["apt-get", *options, "download", name], cwd=state)
     (archive,) = state.glob(f"{name}_*.deb")
     run(["dpkg-deb", "-x", archive, state / package]).succeeded()
     archive.unlink()

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import select
 import shlex
@@ -11,8 +10,7 @@ import textwrap
 
 from guest_images import make_ext4, payload_disk, system_disk
 
-from support import GIB, MIB, Outcome, run, run_stock, started
-from support.parity import CASES, assert_paged
+from support import GIB, Outcome, run, started
 
 # These only guard against hangs: an emulated machine says nothing about speed.
 BOOT_SECONDS = 600
@@ -21,18 +19,6 @@ SPARE_DISK = "/dev/vdd"
 STATS = "/scratch/stats.json"
 _BOOT_OPTIONS = "console=ttyS0 panic=-1 quiet root=/dev/vda rw systemd.unit=agent.service"
 _QUICKER_EMULATION = "mitigations=off norandmaps init_on_alloc=0 cryptomgr.notests"
-
-# Holds 144 MiB that no codec shrinks, changes it, and checks it. It needs no NumPy.
-SMALL_JOB = """
-import random
-pattern = random.Random(0).randbytes(1 << 20)
-blocks = [bytearray(pattern * 4) for _ in range(36)]
-for index, block in enumerate(blocks):
-    block[:: 1 << 20] = [index] * 4
-for index, block in enumerate(blocks):
-    assert block == (bytes([index]) + pattern[1:]) * 4
-print("intact")
-"""
 
 
 class Guest:
@@ -93,28 +79,6 @@ def booted(directory):
 
 def ebbtide_run(*flags, spill_dir="/scratch"):
     return shlex.join(["ebbtide", "run", "--stats", STATS, "--spill-dir", spill_dir, *flags])
-
-
-def assert_intact(outcome, budget_mib):
-    """For SMALL_JOB."""
-    assert outcome.succeeded().stdout == "intact\n"
-    assert outcome.stats["budget_bytes"] == budget_mib * MIB
-    assert_paged(outcome)
-
-
-def assert_like_stock(outcome, case):
-    assert outcome.succeeded().stdout == _stock_output(case) != ""
-    assert_paged(outcome)
-
-
-def findings_of(doctor):
-    """By topic, from `doctor --json`, which must have passed."""
-    return {found["topic"]: found for found in json.loads(doctor.succeeded().stdout)["findings"]}
-
-
-@functools.cache
-def _stock_output(case):
-    return run_stock(CASES / f"{case}.py").succeeded().stdout
 
 
 def _qemu(system, accelerator):

@@ -1,26 +1,18 @@
 """Builds the virtual machine's disks from Debian's packages, and keeps them in build/platforms."""
 
-import hashlib
-import os
 import shutil
-import sys
-import tempfile
 from pathlib import Path
 
-import pytest
+from host import bootstrap, build, cached, pip
+from wheel_installs import wheel
 
-from support import ROOT, run
-
-CACHE = ROOT / "build" / "platforms"
-HERE = Path(__file__).parent
-_PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
-_BUILD_SECONDS = 1800
+from support import ROOT
 
 _GUEST_PACKAGES = (
     "linux-image-cloud-amd64,systemd-sysv,udev,dbus,dbus-user-session,libpam-systemd,iproute2,"
     "python3,podman,crun,uidmap,e2fsprogs,xfsprogs,btrfs-progs,slurmctld,slurmd,slurm-client"
 )
-_IMAGE = "python3,libstdc++6"  # the container's packages
+_IMAGE_PACKAGES = "python3,libstdc++6"  # the container's
 _SMALL_INITRAMFS = """
 mkdir -p "$1/etc/initramfs-tools/conf.d"
 echo MODULES=list > "$1/etc/initramfs-tools/conf.d/small"
@@ -46,60 +38,24 @@ END
 """
 
 
-def require_programs(packages):
-    """Installs the Debian package of each missing program, or skips the test."""
-    wanted = [package for program, package in packages.items() if shutil.which(program) is None]
-    if not wanted:
-        return
-    if os.geteuid() != 0 or shutil.which("apt-get") is None:
-        pytest.skip(f"needs Debian's {', '.join(wanted)}")
-    apt = ["apt-get", "-o", "DPkg::Lock::Timeout=600", "--yes", "--no-install-recommends"]
-    run([*apt, "update"], timeout=_BUILD_SECONDS)
-    run([*apt, "install", *wanted], timeout=_BUILD_SECONDS).succeeded()
-
-
 def system_disk():
     """Returns a directory with the `kernel`, its `initrd`, and the `root` file system."""
 
-    def build(directory):
+    def fill(directory):
         root = directory / "tree"
         hooks = [f"--setup-hook={_SMALL_INITRAMFS}", f"--customize-hook={_SET_UP_GUEST}"]
-        _bootstrap(_GUEST_PACKAGES, root, *hooks)
+        bootstrap(_GUEST_PACKAGES, root, *hooks)
         shutil.copy(root / "vmlinuz", directory / "kernel")
         shutil.copy(root / "initrd.img", directory / "initrd")
         make_ext4(directory / "root", "4G", root)
         shutil.rmtree(root)
 
-    return _cached("guest", build, _GUEST_PACKAGES, _SMALL_INITRAMFS, _SET_UP_GUEST)
+    return cached("guest", fill, _GUEST_PACKAGES, _SMALL_INITRAMFS, _SET_UP_GUEST)
 
 
 def payload_disk(directory):
-    """Returns an image with this checkout's wheel, both as a file and installed, and the cases."""
     tree = directory / "payload"
-    wheels = tree / "wheels"
-    # From the objects of `make build`.
-    reuse = ["--no-build-isolation", "--config-settings=build-dir=build/editable"]
-    reuse += ["--config-settings=cmake.build-type=RelWithDebInfo"]
-    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    _pip("wheel", "--no-deps", *reuse, "--wheel-dir", wheels, ROOT, env=path)
-    (wheel,) = wheels.iterdir()
-
-    def fetch(cache):
-        _pip("download", "--only-binary=:all:", "--dest", cache / "wheels", wheel, "pip")
-        (cache / "wheels" / wheel.name).unlink()
-        _pip("install", "--no-deps", "--target", cache / "site", *(cache / "wheels").iterdir())
-
-    dependencies = _cached("wheels", fetch, (ROOT / "pyproject.toml").read_text())
-    _pip("install", "--no-deps", "--target", tree / "site", wheel)
-    script = tree / "site/bin/ebbtide"
-    script.write_text("#!/usr/bin/python3\n" + script.read_text().partition("\n")[2])
-    shutil.copytree(dependencies, tree, dirs_exist_ok=True)
-    base = _cached("container", lambda cache: _bootstrap(_IMAGE, cache / "base.tar"), _IMAGE)
-    shutil.copy(base / "base.tar", tree)
-    shutil.copytree(ROOT / "tests/cases", tree / "cases")
-    shutil.copy(ROOT / "examples/heat.py", tree)
-    shutil.copy(HERE / "guest_agent.py", tree)
-    run(["chmod", "-R", "a+rX", tree]).succeeded()
+    _fill_payload(tree)
     image = make_ext4(directory / "payload.img", "1G", tree)
     shutil.rmtree(tree)
     return image
@@ -107,30 +63,37 @@ def payload_disk(directory):
 
 def make_ext4(image, size, tree=None):
     contents = [] if tree is None else ["-d", tree]
-    run(["mke2fs", "-q", "-t", "ext4", *contents, image, size], timeout=_BUILD_SECONDS).succeeded()
+    build(["mke2fs", "-q", "-t", "ext4", *contents, image, size])
     return image
 
 
-def _bootstrap(packages, target, *options):
-    # How this machine reaches its mirrors.
-    settings = run(["apt-config", "dump", "--no-empty", "Acquire"]).stdout.splitlines()
-    command = ["mmdebstrap", "--variant=essential", f"--include={packages}", *options]
-    command += [f"--aptopt={line}" for line in settings if "Check-" in line or "Proxy" in line]
-    command += [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "locale", "man")]
-    run([*command, "bookworm", target], timeout=_BUILD_SECONDS).succeeded()
+def _fill_payload(tree):
+    """Fills the new directory `tree`, for any user to read.
 
+    `wheels` has ours, its requirements' and pip's, and `site` has them installed. `base` is a
+    container's root file system, with Python and no compiler.
+    """
+    ours = wheel("3.11")
 
-def _pip(*arguments, **options):
-    run([*_PIP, *arguments], timeout=_BUILD_SECONDS, **options).succeeded()
+    def fetch(cache):
+        pip("download", "--only-binary=:all:", "--dest", cache / "wheels", ours, "pip")
+        (cache / "wheels" / ours.name).unlink()
+        pip("install", "--no-deps", "--target", cache / "site", *(cache / "wheels").iterdir())
 
+    def make_base(cache):
+        bootstrap(_IMAGE_PACKAGES, cache / "base.tar")
 
-def _cached(name, build, *recipe):
-    directory = CACHE / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
-    if not directory.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            draft = Path(scratch, name)
-            draft.mkdir()
-            build(draft)
-            draft.rename(directory)
-    return directory
+    pip("install", "--no-deps", "--target", tree / "site", ours)
+    script = tree / "site/bin/ebbtide"
+    script.write_text("#!/usr/bin/python3\n" + script.read_text().partition("\n")[2])
+    requirements = cached("wheels", fetch, (ROOT / "pyproject.toml").read_text())
+    shutil.copytree(requirements, tree, dirs_exist_ok=True)
+    shutil.copy(ours, tree / "wheels")
+    shutil.copytree(ROOT / "tests/cases", tree / "cases")
+    shutil.copy(ROOT / "examples/heat.py", tree)
+    shutil.copy(Path(__file__).with_name("guest_agent.py"), tree)
+    build(["chmod", "-R", "a+rX", tree])
+    base = cached("container", make_base, _IMAGE_PACKAGES) / "base.tar"
+    (tree / "base").mkdir()
+    build(["tar", "--extract", "--file", base, "--directory", tree / "base", "--exclude=./dev/*"])
+    build(["chown", "-hR", "1000:1000", tree / "base"])  # the guest's user is the container's root

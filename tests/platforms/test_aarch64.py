@@ -6,9 +6,8 @@ Emulation keeps the host's order of memory accesses, and says nothing about spee
 import arm_machine
 import pytest
 from arm_machine import Job
-from wheel_installs import require_programs
 
-from support import code
+from support import code, require
 from support.parity import assert_paged
 
 pytestmark = pytest.mark.platform
@@ -43,7 +42,7 @@ def jobs():
 
 @pytest.fixture(scope="module")
 def disk(tmp_path_factory):
-    require_programs("micromamba")
+    require("micromamba", "--version")
     return arm_machine.make_disk(tmp_path_factory.mktemp("programs"))
 
 

@@ -3,7 +3,8 @@
 import shlex
 
 import pytest
-from guest import SMALL_JOB, assert_intact, assert_like_stock, ebbtide_run, findings_of
+from guest import ebbtide_run
+from jobs import SMALL_JOB, assert_intact, assert_like_stock, findings_of
 
 from support import MIB
 

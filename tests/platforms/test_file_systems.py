@@ -3,7 +3,8 @@
 import shlex
 
 import pytest
-from guest import SMALL_JOB, SPARE_DISK, assert_intact, assert_like_stock, ebbtide_run
+from guest import SPARE_DISK, ebbtide_run
+from jobs import SMALL_JOB, assert_intact, assert_like_stock
 
 pytestmark = [pytest.mark.platform, pytest.mark.timeout(3600)]
 

@@ -3,8 +3,8 @@
 import sys
 
 import pytest
-from guest import findings_of
-from guest_images import require_programs
+from host import require_programs
+from jobs import DEVICE_JOB, findings_of
 
 from support import EBBTIDE, MIB, Outcome, code, read_stats, require, run, run_stock
 from support.parity import CASES, assert_paged
@@ -51,26 +51,7 @@ def test_objects_beyond_the_budget_are_reported():
 
 
 def test_a_device_spills_and_reads_back():
-    program = code("""
-        import os
-        import ebbtide
-
-        with ebbtide.Device(budget="32MiB") as device:
-            buffers = [device.allocate(8 << 20) for _ in range(12)]
-            for index, buffer in enumerate(buffers):
-                buffer.view("u1")[:] = index
-            for index, buffer in enumerate(buffers):
-                assert (buffer.view("u1", writable=False) == index).all()
-            if os.fork() == 0:
-                try:
-                    device.allocate(1)
-                except ebbtide.Error:
-                    os._exit(0)
-                os._exit(1)
-            assert os.wait()[1] == 0, "a forked child could use the device"
-            print(device.stats().spill_read_bytes)
-    """)
-    assert int(sandboxed(sys.executable, *program).succeeded().stdout) >= 64 * MIB
+    assert int(sandboxed(sys.executable, "-c", DEVICE_JOB).succeeded().stdout) >= 64 * MIB
 
 
 def test_an_overlay_in_ram_is_no_spill_directory():

@@ -3,7 +3,8 @@
 import shlex
 
 import pytest
-from guest import SMALL_JOB, STATS, assert_intact, assert_like_stock, ebbtide_run
+from guest import STATS, ebbtide_run
+from jobs import SMALL_JOB, assert_intact, assert_like_stock
 
 from support import MIB
 

@@ -7,30 +7,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-import pytest
+from host import build
 from toolchain import CACHE, python_prefix
 
-from support import ROOT, Outcome, read_stats, run, run_stock
+from support import ROOT, Outcome, read_stats, require, run, run_stock
 from support.parity import CASES, assert_paged
 
 MACHINE = platform.machine()
-BUILD_SECONDS = 3000
-PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
-
-
-def require_programs(*names):
-    if missing := [name for name in names if shutil.which(name) is None]:
-        pytest.skip(f"this machine lacks {', '.join(missing)}")
 
 
 @functools.cache
 def wheel(version, machine=MACHINE):
     """A wheel of the checkout as it is now. `version` is one of build_wheels.PYTHONS."""
-    require_programs("micromamba")
+    require("micromamba", "--version")
     output = CACHE / "wheels" / f"{version}-{machine}" / "checked"
     shutil.rmtree(output, ignore_errors=True)
     options = ["--machine", machine, "--python", version, "--output", output]
-    run_stock(ROOT / "scripts/build_wheels.py", *options, timeout=BUILD_SECONDS).succeeded()
+    build([sys.executable, ROOT / "scripts/build_wheels.py", *options])
     (built,) = output.glob("*.whl")
     return built
 
@@ -43,10 +36,10 @@ def python_with_wheel(version, wheel_version, *packages):
     python = venv / "bin/python"
     if not (venv / "bin/pip").exists():
         base = python_prefix(version) / "bin/python"
-        run([base, "-m", "venv", venv], timeout=BUILD_SECONDS).succeeded()
+        build([base, "-m", "venv", venv])
     install = [python, "-m", "pip", "install", "--only-binary=:all:"]
-    run([*install, "--force-reinstall", "--no-deps", built], timeout=BUILD_SECONDS).succeeded()
-    run([*install, "--no-compile", built, *packages], timeout=BUILD_SECONDS).succeeded()
+    build([*install, "--force-reinstall", "--no-deps", built])
+    build([*install, "--no-compile", built, *packages])
     # Most of the packages' modules are never imported, so only these are compiled.
     warm_up = [python, "-c", "import numpy, ebbtide._commands.cli, ebbtide._launcher.__main__"]
     run(warm_up, env={"PYTHONDONTWRITEBYTECODE": ""}).succeeded()
