@@ -56,6 +56,7 @@ class Model:
         if not device._engine.host_addressable:
             raise Error(f"exported programs run on the host, not on {device.name!r}")
         graph, inputs = self._graph, self._flatten(args, kwargs)
+        graph.check_constants()
         storages = {key: value.untyped_storage() for key, value in graph.constants.items()}
         unwritten = {key: bytes_of(storages[key]) for key in storages.keys() - self._written}
         storages |= {key: new_storage(graph.sizes[key]) for key in self._inputs}

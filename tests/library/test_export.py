@@ -75,6 +75,29 @@ class Sparse(nn.Module):
 
 with pytest.raises(ebbtide.Error, match="not from their values"):
     ebbtide.export.Model(torch.export.export(Sparse(), (tokens,)))
+
+class Halves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = map(nn.Parameter, torch.rand(3, 4, 4)[1:])
+
+    def forward(self, x):
+        return x @ self.left @ self.right
+
+for change, complaint in [
+    (lambda it: it.half(), "was torch.float32 of shape"),
+    (lambda it: setattr(it.left, "data", it.left.data.t()), "had strides"),
+    (lambda it: it.left.untyped_storage().resize_(0), "had 192 bytes"),
+    (lambda it: setattr(it.right, "data", torch.rand(3, 4, 4)[2]), "no longer shares"),
+]:
+    halves, x = Halves(), torch.rand(4, 4)
+    model = ebbtide.export.Model(torch.export.export(halves, (x,)))
+    with ebbtide.Device(budget="8M") as device:
+        halves.right.data.mul_(2)
+        torch.testing.assert_close(model.run(device, x), halves(x))
+        change(halves)
+        with pytest.raises(ValueError, match=complaint):
+            model.run(device, x)
 """
 
 FROM_A_FILE = """

@@ -47,6 +47,7 @@ class Graph:
         self.operators: list[Operator] = []
         self.sizes: dict[str, int] = {}
         self.constants: dict[str, torch.Tensor] = {}  # parameters and the module's buffers too
+        self._as_traced: dict[str, tuple[torch.Tensor, Layout]] = {}  # each constant, by its name
         self.inputs: list[Any] = []
         self.outputs: list[Any] = []
         self._keys: dict[torch.UntypedStorage, str] = {}
@@ -67,6 +68,38 @@ class Graph:
                     raise Error(f"cannot schedule the node {node.name!r}, which is a {node.op}")
         del self._keys, self._fake, self._values  # the fake tensors take megabytes
 
+    def check_constants(self) -> None:
+        """Operators read the constants' storages as they were laid out when they were traced."""
+        used = {key for each in self.operators for key in each.step.read + each.step.write}
+        used.update(_keys_in(self.outputs))
+        for name, (tensor, layout) in self._as_traced.items():
+            if layout.key in used and (change := self._change_in(tensor, layout)):
+                raise ValueError(
+                    f"the weight {name!r} has changed since the model was made: {change}. Change "
+                    "only its values, or export the network again"
+                )
+
+    def _change_in(self, tensor: torch.Tensor, layout: Layout) -> str | None:
+        storage, size = tensor.untyped_storage(), self.sizes[layout.key]
+        if not tensor.is_cpu:
+            return f"it is on {tensor.device}"
+        if (tensor.dtype, tuple(tensor.shape)) != (layout.dtype, layout.shape):
+            return (
+                f"it was {layout.dtype} of shape {layout.shape}, and is {tensor.dtype} of shape "
+                f"{tuple(tensor.shape)}"
+            )
+        strides = zip(layout.shape, layout.strides, tensor.stride(), strict=True)
+        if tensor.storage_offset() != layout.offset or any(n > 1 and a != b for n, a, b in strides):
+            return (
+                f"it had strides {layout.strides} from offset {layout.offset:,}, and has "
+                f"{tensor.stride()} from {tensor.storage_offset():,}"
+            )
+        if storage.nbytes() < size:
+            return f"its storage had {size:,} bytes, and has {storage.nbytes():,}"
+        if storage is not self.constants[layout.key].untyped_storage():
+            return f"it no longer shares its storage with {layout.key!r}"
+        return None
+
     def _add_input(self, node: torch.fx.Node, example: Any) -> None:
         if isinstance(example, torch.Tensor):
             example = self._fake.from_tensor(torch.empty_like(example), static_shapes=True)
@@ -79,6 +112,8 @@ class Graph:
             real, value = value, self._fake.from_tensor(value, static_shapes=True)
             if layout := self._claim(value, str(node.target)):
                 self.constants[layout.key] = real
+            key = self._keys[value.untyped_storage()]
+            self._as_traced[str(node.target)] = real, _layout_in(key, value)
         self._values[node] = value
 
     def _add_call(self, node: torch.fx.Node) -> None:
@@ -131,8 +166,12 @@ class Graph:
         key = self._keys[storage]
         if tensor.is_conj() or tensor.is_neg() or storage.nbytes() != self.sizes[key]:
             raise Error(f"cannot schedule {key!r}: it is resized, or lazily conjugated or negated")
-        offset, shape = int(tensor.storage_offset()), tuple(tensor.shape)
-        return Layout(key, tensor.dtype, offset, shape, tensor.stride(), tensor.requires_grad)
+        return _layout_in(key, tensor)
+
+
+def _layout_in(key: str, tensor: torch.Tensor) -> Layout:
+    offset, shape = int(tensor.storage_offset()), tuple(tensor.shape)
+    return Layout(key, tensor.dtype, offset, shape, tensor.stride(), tensor.requires_grad)
 
 
 def _keys_in(tree: Any) -> list[str]:
