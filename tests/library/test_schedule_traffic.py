@@ -11,7 +11,7 @@ import ebbtide
 from ebbtide import Replay, Schedule, Step
 from ebbtide._planning.transfers import Span, TransferPlanner
 from support import ROOT, run_stock
-from support.library import PAGE, filled, holds, opened, stalled
+from support.library import PAGE, filled, holds, noise, opened, stalled
 
 WARM_UP, RUNS = 2, 3
 
@@ -236,3 +236,36 @@ def test_a_plan_fits_its_frames_and_loads_what_it_evicted(seed):
 def test_the_benchmark_ends_with_the_same_weights_every_way():
     options = ["--quick", "--iterations=1", "--streams", "0", "3"]
     run_stock(ROOT / "benchmarks/schedule.py", "ragged", *options).succeeded()
+
+
+def test_small_buffers_share_pages_where_the_tiers_have_no_room_for_a_page_each():
+    # Lifetimes of such different lengths are not packed together.
+    ends = {0: 300, 1: 70, 2: 20, 3: 8}
+    steps = [
+        Step(write=[index] if index in ends else [], read=[k for k in ends if ends[k] == index])
+        for index in range(301)
+    ]
+    schedule = Schedule(dict.fromkeys(ends, 100), steps)
+    with opened(2, spill_limit=0) as device, Replay(device, schedule) as replay:
+
+        def execute(index):
+            for key in steps[index].write:
+                replay[key].view()[:] = noise(100, key)
+            assert all(holds(replay[key], key) for key in steps[index].read)
+
+        replay.run(execute)
+
+
+def test_a_replay_waits_for_the_tasks_whose_views_hold_its_room(monkeypatch):
+    schedule = Schedule({"x": 2 * PAGE}, [Step(write=["x"])])
+    with opened(2, spill_limit=0) as device, Replay(device, schedule) as replay:
+        stream, wait, done = device.stream(), device._engine.wait, []
+        with stalled(stream) as gate:
+            monkeypatch.setattr(device._engine, "wait", lambda point: (gate.set(), wait(point)))
+            for _ in range(2):
+                replay.run(
+                    lambda _: stream.submit(lambda x: done.append(x.size), replay["x"].view()),
+                    stream=stream,
+                )
+        stream.synchronize()
+    assert done == [2 * PAGE] * 2

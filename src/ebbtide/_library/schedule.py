@@ -98,7 +98,9 @@ class Schedule:
 
     def peak(self, page_size: Size = "2MiB") -> int:
         """The most that is alive at once, rounded likewise: the budget that needs no offload."""
-        geometry = _geometry(page_size)
+        return self._peak(_geometry(page_size))
+
+    def _peak(self, geometry: Geometry) -> int:
         places = self._places(geometry)
         changes = [0] * (len(self._steps) + 2)
         for group in self._groups:

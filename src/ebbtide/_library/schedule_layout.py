@@ -1,7 +1,8 @@
 """Says which pages each step of a replay uses, before most of its buffers have an address.
 
 Short-lived buffers are allocated in *blocks* that start on a page, so that no two blocks share one,
-wherever the pool puts them.
+wherever the pool puts them. Where the tiers have no room for that, small blocks do share pages, and
+this overstates what they take.
 """
 
 import itertools

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from ebbtide._library.schedule_packing import pack
 from ebbtide._library.schedule_pager import Pager
 from ebbtide._library.streams import TO_DEVICE, Stream, number_of
 from ebbtide._library.uncopyable import Uncopyable
+
+Result = TypeVar("Result")
 
 
 class Replay(Uncopyable, Mapping[Hashable, Buffer]):
@@ -44,6 +46,9 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
         self._deferred: dict[Hashable, Callable[[Buffer], object]] = {}
         self._running = threading.Lock()
         self._closed = False
+        self._tier_room = engine.capacity() - engine.totals()["used_bytes"]
+        # Pages of their own make the plan exact, but small buffers may fit only if they share them.
+        self._is_cramped = self._tier_room < schedule._peak(self._geometry)
 
         checked = {key: self._check_home(key, home) for key, home in (homes or {}).items()}
         short_lived, homeless = [], []
@@ -54,11 +59,12 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
                 homeless.append(group)
             else:
                 self._allocate_long_lived(group, checked)
-        for group in pack(schedule, self._geometry, homeless, self._least_budget[0]):
+        for group in self._pack(homeless, is_long_lived=True):
             self._allocate_long_lived(group, checked)
         self._persistent_keys = set(self._buffers)
         self._grouped = {key for group in schedule._groups if len(group) > 1 for key in group}
-        self._layout = Layout(schedule, self._geometry, self._buffers, self._pack(short_lived))
+        blocks = self._pack(short_lived, is_long_lived=False)
+        self._layout = Layout(schedule, self._geometry, self._buffers, blocks)
         least_frames = self._least_budget[0] // engine.page_size
         self._pager = Pager(engine, self._layout, self._buffers, least_frames)
         self._order = StreamOrder()
@@ -126,9 +132,11 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
         if not self._device.closed:
             self._device._engine.offer(0, b"", b"")
 
-    def _pack(self, groups: list[Group]) -> list[Group]:
+    def _pack(self, groups: list[Group], *, is_long_lived: bool) -> list[Group]:
         """A block is allocated whole, so large ones need tiers with room beyond the peak."""
-        is_roomy = self._device._engine.capacity() >= sum(self._schedule._sizes.values())
+        if self._is_cramped:
+            return groups
+        is_roomy = is_long_lived or self._tier_room >= sum(self._schedule._sizes.values())
         largest = self._least_budget[0] if is_roomy else self._geometry.page
         return pack(self._schedule, self._geometry, groups, largest)
 
@@ -205,17 +213,19 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
         if len(group) == 1 and (key := group[0]) in homes:
             self._buffers[key] = self._device.adopt(homes[key], name=str(key))
             return
-        # With this alignment, a group touches no more pages than the least budget allows for.
-        place = self._schedule._places(self._geometry, [group])[group[-1]]
-        size = place.offset + self._schedule._sizes[group[-1]] + self._geometry.padding
-        alignment = min(1 << max(size - 1, 1).bit_length(), self._geometry.page)
-        self._buffers |= self._allocate(group, None, alignment, persistent=True)
+        self._buffers |= self._allocate(group, None, self._least_alignment(group), persistent=True)
         for key in group:
             if key not in homes:
                 self._buffers[key].clear()
                 continue
             self._copy(self._buffers[key], homes[key])
             self._buffers[key]._home = CopiedBacking(self._buffers[key], homes[key])
+
+    def _least_alignment(self, group: Group) -> int:
+        """With this, a group touches no more pages than the least budget allows for."""
+        place = self._schedule._places(self._geometry, [group])[group[-1]]
+        size = place.offset + self._schedule._sizes[group[-1]] + self._geometry.padding
+        return min(1 << max(size - 1, 1).bit_length(), self._geometry.page)
 
     def _copy(self, buffer: Buffer, contents: Bytes) -> None:
         pin = buffer._pin(0, buffer.size, write=True)
@@ -237,9 +247,25 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
 
     def _allocate_block(self, number: int, stream: Stream | None) -> None:
         keys = self._layout.blocks[number]
-        buffers = self._allocate(keys, stream, self._geometry.page, persistent=False)
+        alignment = self._least_alignment(keys) if self._is_cramped else self._geometry.page
+        buffers = self._once_views_allow(
+            lambda: self._allocate(keys, stream, alignment, persistent=False)
+        )
         self._pager.allocated(number, buffers[keys[0]].address)
         (self._buffers if keys[0] in self._grouped else self._unborn).update(buffers)
+
+    def _once_views_allow(self, attempt: Callable[[], Result]) -> Result:
+        """A freed buffer keeps its room until the queued tasks that have views of it are done."""
+        engine = self._device._engine
+        try:
+            return attempt()
+        except OutOfMemory:
+            tasks = engine.last_tasks_with_views()
+            if not tasks or engine.current_worker() is not None:
+                raise
+        for point in tasks:
+            engine.wait(point)
+        return attempt()
 
     def _run_step(
         self,
@@ -260,10 +286,9 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
         self._pager.make_room(index)
         if is_ordered and stream is not None:
             self._order.before(step, stream)
-        with self._device.pin(
-            read=map(buffers.__getitem__, step.read),
-            write=map(buffers.__getitem__, step.write),
-            stream=stream,
+        read, write = [buffers[key] for key in step.read], [buffers[key] for key in step.write]
+        with self._once_views_allow(
+            lambda: self._device.pin(read=read, write=write, stream=stream)
         ):
             self._pager.load_ahead(index)
             try:
