@@ -171,11 +171,12 @@ ebbtide_status ebbtide_stream_wait(ebbtide_stream* stream, ebbtide_event event) 
   EBBTIDE_REQUIRE(check_owner(device, stream));
   if (work_of(event).stream == kNoStream) return EBBTIDE_OK;  // of a move that was waited for
   EBBTIDE_REQUIRE(report(device, follow(*stream, work_of(event))));
+  // Coming in the middle of an unpin, this would make that pin outlast the hold on its blocks.
+  const Locked locked(device.lock);
   EBBTIDE_REQUIRE(report(device, device.core.note_order(stream->id, work_of(event))));
   bool has_moved = false;
   EBBTIDE_REQUIRE(report(device, device.core.query(moves_of(event), has_moved)));
   if (has_moved) return EBBTIDE_OK;
-  const Locked locked(device.lock);
   EBBTIDE_REQUIRE(start_thread_of(*stream));
   queue_wait(*stream, moves_of(event));
   return EBBTIDE_OK;
