@@ -269,3 +269,19 @@ def test_a_replay_waits_for_the_tasks_whose_views_hold_its_room(monkeypatch):
                 )
         stream.synchronize()
     assert done == [2 * PAGE] * 2
+
+
+def test_a_replay_gives_up_on_a_stalled_stream_that_it_was_not_given():
+    steps = [Step(read=[index], write=["y"]) for index in range(6)]
+    schedule = Schedule(dict.fromkeys([*range(6), "y"], PAGE), steps, keep=["y"])
+    with opened(4) as device, Replay(device, schedule) as replay:
+        other, seen = device.stream(), []
+
+        def execute(index):
+            if index in (2, 3):
+                other.submit(lambda x: seen.append(x.size), replay[index].view(writable=False))
+
+        with stalled(other):
+            replay.run(execute)
+            assert seen == []
+    assert seen == [PAGE] * 2

@@ -7,6 +7,7 @@ Results never depend on any of this: pins bring in whatever is missing, and the 
 itself when something else takes the room.
 """
 
+import time
 from collections import deque
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
@@ -15,6 +16,9 @@ from ebbtide._library.buffer import Buffer
 from ebbtide._library.engine import Engine, Point
 from ebbtide._library.schedule_layout import Layout
 from ebbtide._planning.transfers import TransferPlanner, Transfers
+
+# A stream that the run was not given may itself be waiting for the run to end.
+_PATIENCE_SECONDS = 1.0
 
 
 class _Departure(NamedTuple):
@@ -38,12 +42,14 @@ class Pager:
         self._departures: deque[_Departure] = deque()
         self._departing: dict[int, _Departure] = {}  # by page, until a step uses that again
         self._others_pins = 0
+        self._given_up: set[int] = set()  # the streams that have outlasted the patience
         self._planner: TransferPlanner | None = None
         self._planned_from: list[int] | None = None
         self._transfers = Transfers()
 
-    def begin_run(self) -> None:
-        engine = self._engine
+    def begin_run(self, streams: set[int]) -> None:
+        engine, self._streams = self._engine, streams
+        self._given_up -= streams
         self._finish_departures()
         if not self._departures:  # or the pins may be those of the last run
             self._others_pins = engine.totals()["pinned_bytes"]
@@ -87,7 +93,7 @@ class Pager:
         # A task must not wait for a stream, which may itself be waiting for the task.
         while self._departures and self._room(step) < 0 and engine.current_worker() is None:
             for point in self._departures[0].points:
-                engine.wait(point)
+                self._wait(point)
             self._finish_departures()
 
     def load_ahead(self, step: int) -> None:
@@ -132,9 +138,18 @@ class Pager:
         self._departures.append(departure)
         self._departing.update(dict.fromkeys(departure.pages, departure))
 
+    def _wait(self, point: Point) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while point[0] not in self._given_up and not self._engine.reached(*point, True):
+            if point[0] not in self._streams and time.monotonic() > deadline:
+                self._given_up.add(point[0])
+
+    def _is_over(self, point: Point) -> bool:
+        return point[0] in self._given_up or self._engine.reached(*point, False)
+
     def _finish_departures(self) -> None:
         engine, departures = self._engine, self._departures
-        while departures and all(engine.reached(*point, False) for point in departures[0].points):
+        while departures and all(map(self._is_over, departures[0].points)):
             departure = departures.popleft()
             for page in departure.pages:
                 if self._departing.get(page) is departure:

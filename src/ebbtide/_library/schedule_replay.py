@@ -108,7 +108,7 @@ class Replay(Uncopyable, Mapping[Hashable, Buffer]):
         try:
             for key, contents in checked.items():
                 self._load_input(self._buffers[key], contents)
-            self._pager.begin_run()
+            self._pager.begin_run({each._id for each in streams if each is not None})
             for index, each in enumerate(streams):
                 self._run_step(index, execute, each, is_ordered=each is not stream)
         finally:
