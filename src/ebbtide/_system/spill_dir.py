@@ -18,6 +18,9 @@ _NETWORK_FILESYSTEMS = {"9p", "beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs",
 _AMPLE_FREE_BYTES = GIB
 _REMEDY = "point --spill-dir at a directory on a real disk that you can write to"
 
+# In gVisor each probe takes two seconds.
+_is_overlay_in_ram: dict[Mount, bool] = {}
+
 
 def choose_spill_dir(request: str | None, option: str) -> Path:
     """`option` is the flag or variable that `request` came from."""
@@ -104,8 +107,10 @@ def _why_unusable(directory: Path, mounts: Sequence[Mount]) -> str | None:
 
 
 def _ram_medium(directory: Path, mount: Mount) -> str | None:
-    if mount.filesystem == "overlay" and keeps_files_in_ram(directory):
-        return "an overlay on tmpfs"
+    if mount.filesystem == "overlay":
+        if mount not in _is_overlay_in_ram:
+            _is_overlay_in_ram[mount] = keeps_files_in_ram(directory)
+        return "an overlay on tmpfs" if _is_overlay_in_ram[mount] else None
     if mount.filesystem in _RAM_FILESYSTEMS:
         return mount.filesystem
     return mount.source if mount.source.startswith(_RAM_DEVICES) else None

@@ -7,6 +7,7 @@ import mmap
 import os
 import struct
 import tempfile
+import time
 from io import FileIO
 from pathlib import Path
 
@@ -18,6 +19,7 @@ _GET_FLAGS, _SET_FLAGS = 0x80086601, 0x40086602  # FS_IOC_GETFLAGS and FS_IOC_SE
 _NO_COPY_ON_WRITE = 0x00800000
 _CACHE_SAMPLE_BYTES = 64 * KIB
 _RAM_SAMPLE_BYTES = MIB
+_SANDBOX_COUNT_SECONDS = 1.05  # gVisor may answer with a count that is a second old
 
 
 def create_spill_file(directory: Path | None) -> FileIO:
@@ -55,21 +57,26 @@ def buffers_direct_io(directory: Path) -> bool:
 
 
 def keeps_files_in_ram(directory: Path) -> bool:
-    """For an overlay, whose upper layer cannot be named from inside a container."""
-    try:
-        with create_spill_file(directory) as file:
+    """For an overlay, whose upper layer cannot be named from inside a container.
+
+    Raises OSError if no file can be made there.
+    """
+    sample = b"\1" * _RAM_SAMPLE_BYTES  # made first, since gVisor counts it together with files
+    with create_spill_file(directory) as file:
+        try:
             before = _bytes_in_ram_files()
-            file.write(bytes(_RAM_SAMPLE_BYTES))
+            file.write(sample)
             with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
                 touched = len(mapped[:: mmap.PAGESIZE]) * mmap.PAGESIZE
                 growth = _bytes_in_ram_files() - before
-    except (OSError, ValueError):
-        return False
+        except (OSError, ValueError):
+            return False
     return 3 * touched <= 4 * growth <= 6 * touched
 
 
 def _bytes_in_ram_files() -> int:
     if not has_process_counters():  # gVisor counts its tmpfs here
+        time.sleep(_SANDBOX_COUNT_SECONDS)
         return (read_counter(PROC / "meminfo", "AnonPages") or 0) * KIB
     exact = read_counter(PROC / "self/smaps_rollup", "Pss_Shmem")
     return (exact or read_counter(PROC / "self/status", "RssShmem") or 0) * KIB
