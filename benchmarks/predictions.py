@@ -23,15 +23,17 @@ Line = dict[str, str]
 
 
 class Job:
-    def __init__(self, words: str, arguments: argparse.Namespace, trace: Path) -> None:
+    def __init__(self, words: str, arguments: argparse.Namespace, folder: Path) -> None:
         self.command = shlex.split(words)
         self.name = shlex.join([Path(self.command[0]).stem, *self.command[1:]])
         self.arguments = arguments
-        self.trace = trace
+        self.folder = folder / self.name.replace(" ", "-")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.trace = self.folder / "job.trace"
         self.stock = run([sys.executable, *self.command])
         self.peak = self.stock.peak_bytes // MIB
         self.budgets = (self.peak // 3, 2 * self.peak // 3)
-        self.limited(self.peak // 2, None, f"--trace={trace}")
+        self.limited(self.peak // 2, None, f"--trace={self.trace}")
 
     def limited(self, mib: int, rate: int | None, *flags: str) -> Run:
         limits = [*self.arguments.cap, str(mib), "timeout", "-k5", str(self.arguments.timeout)]
@@ -41,6 +43,7 @@ class Job:
         done = run_ebbtide(self.command, cap=limits, flags=flags)
         if done.digest != self.stock.digest:
             sys.exit(f"{self.name} has the wrong digest in {mib} MiB")
+        (self.folder / f"{mib}-{rate or 'fast'}.json").write_text(json.dumps(done.stats))
         return done
 
     def report(self, rate: int | None) -> dict[str, Any]:
@@ -87,6 +90,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="+", help="scripts that print `digest TEXT`, with arguments")
     parser.add_argument("--timeout", type=int, default=600, metavar="SECONDS", help="of one run")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="for the traces and stats files")
     parser.add_argument("--cap", type=shlex.split, default=[str(HERE / "capped")])
     parser.add_argument("--throttle", type=shlex.split, default=[str(HERE / "throttled")])
     arguments = parser.parse_args()
@@ -94,7 +98,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         for words in arguments.jobs:
             try:
-                for line in Job(words, arguments, Path(scratch, "job.trace")).lines():
+                for line in Job(words, arguments, arguments.keep or Path(scratch)).lines():
                     lines.append(line)
                     print(*line.values(), sep=" | ", file=sys.stderr)
             except RunFailed as failure:

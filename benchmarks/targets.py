@@ -255,11 +255,14 @@ def _line(name: str, target: Target, ours: Sequence[Run] = ()) -> Line:
         "Disk": "" if target.mib is None else "fast" if rate is None else f"{rate} MB/s",
         **dict.fromkeys(("Baseline", "ebbtide", "Ratio"), ""),
         "GiB moved": f"{median(each.moved_bytes for each in ours) / GIB:.1f}" if ours else "",
-        "Warned": f"{sum(each.warned_after is not None for each in ours)} of {len(ours)}"
-        if ours
-        else "",
+        "Warned": _warnings(ours) if ours else "",
         "Goal": "",
     }
+
+
+def _warnings(runs: Sequence[Run]) -> str:
+    times = [each.warned_after for each in runs if each.warned_after is not None]
+    return f"{len(times)} of {len(runs)}" + (f", by {max(times):.0f} s" if times else "")
 
 
 def _compare(
