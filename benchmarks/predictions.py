@@ -31,7 +31,7 @@ class Job:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.trace = self.folder / "job.trace"
         self.stock = run([sys.executable, *self.command])
-        self.peak = self.stock.peak_bytes // MIB
+        self.peak = arguments.peak or self.stock.peak_bytes // MIB
         self.budgets = (self.peak // 3, 2 * self.peak // 3)
         self.limited(self.peak // 2, None, f"--trace={self.trace}")
 
@@ -90,6 +90,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="+", help="scripts that print `digest TEXT`, with arguments")
     parser.add_argument("--timeout", type=int, default=600, metavar="SECONDS", help="of one run")
+    parser.add_argument("--peak", type=int, metavar="MIB", help="of a job with several processes")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for the traces and stats files")
     parser.add_argument("--cap", type=shlex.split, default=[str(HERE / "capped")])
     parser.add_argument("--throttle", type=shlex.split, default=[str(HERE / "throttled")])

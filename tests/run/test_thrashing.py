@@ -11,8 +11,10 @@ from ebbtide._launcher.thrashing import ThrashDetector
 from support import EBBTIDE, GIB, MIB, started
 
 
-def warnings_over(seconds, *, stalled, waiting, working, processors=8, onset=0, touched=600 * MIB):
-    """From `onset` on, each second has these seconds of stall, of waiting and of work."""
+def warnings_over(
+    seconds, *, stalled, waiting, working, faults=0, processors=8, onset=0, touched=600 * MIB
+):
+    """From `onset` on, each second has these faults, and seconds of stall, waiting and work."""
     inquiry = SimpleNamespace(
         begin=lambda: None,
         ask=lambda: None,
@@ -29,7 +31,8 @@ def warnings_over(seconds, *, stalled, waiting, working, processors=8, onset=0, 
     for now in (quarter / 4 for quarter in range(4 * seconds)):
         since = max(now - onset, 0)
         worked = working * since + min(now, onset)
-        reading = Reading(now, stalled * since, waiting * since, worked, int(300 * MIB * since))
+        moved = int(300 * MIB * since)
+        reading = Reading(now, stalled * since, waiting * since, worked, moved, faults * since)
         if warning := detector.observe(now, meter.measure(reading), stats):
             warnings[now] = warning
     return warnings
@@ -41,8 +44,9 @@ def warnings_over(seconds, *, stalled, waiting, working, processors=8, onset=0, 
         {"stalled": 0.8, "waiting": 0.8, "working": 0.2},
         {"stalled": 1, "waiting": 6.4, "working": 1.6},
         {"stalled": 1, "waiting": 120, "working": 0.4, "processors": 2},
+        {"stalled": 0.52, "waiting": 0.52, "working": 0.48, "faults": 70_000},
     ],
-    ids=["one thread", "eight threads", "more threads than processors"],
+    ids=["one thread", "eight threads", "more threads than processors", "cheap faults"],
 )
 def test_a_job_that_is_five_times_slower_is_warned_once_and_soon(job):
     ((seconds, warning),) = warnings_over(120, **job).items()

@@ -175,6 +175,7 @@ class Job:
             waiting_seconds=ledger.waiting_nanoseconds / 1e9,
             working_seconds=self._meter.tree.processor_seconds - ledger.engine_nanoseconds / 1e9,
             moved_bytes=ledger.spill_read_bytes + ledger.spill_written_bytes,
+            faults=ledger.faults,
         )
 
     @property

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 _WINDOW_SECONDS = 20
 _SECONDS_BETWEEN_READINGS = 0.1
+# The kernel's part of a fault, which the engine cannot time: the trap, the signal and the return.
+# This is half of what it takes in a virtual machine.
+FAULT_DELIVERY_SECONDS = 4e-6
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Reading:
     waiting_seconds: float  # added up over threads
     working_seconds: float  # of processor time, outside the engine
     moved_bytes: int
+    faults: int
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,13 @@ class LossMeter:
         waited = last.waiting_seconds - first.waiting_seconds
         if span <= 0 or waited <= 0:
             return Loss(0, span, 0)
-        worked = max(last.working_seconds - first.working_seconds, 0)
+        delivery = FAULT_DELIVERY_SECONDS * (last.faults - first.faults)
+        waited += delivery
+        worked = max(last.working_seconds - first.working_seconds - delivery, 0)
         # Each of these overstates the loss for some job: one in which other threads work on, one
         # with more threads than processors, and one that mostly sleeps.
         share = min(
-            (last.stall_seconds - first.stall_seconds) / span,
+            (last.stall_seconds - first.stall_seconds + delivery) / span,
             waited / (waited + worked),
             1 - worked / (span * self._processors),
         )
