@@ -1,11 +1,13 @@
 """Sets what `ebbtide report` predicts against what then happens. Run it with nothing else running.
 
 Each job is traced in half of its peak. It then runs once in a third and in two thirds, on this disk
-and on a slow one, and once in the recommended budget. Each budget is also the kernel's limit.
+and on a slow one, and once in the recommended budget. A run that gets the thrashing warning is
+repeated in the budget that it names. Each budget is also the kernel's limit.
 """
 
 import argparse
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -46,8 +48,8 @@ class Job:
         (self.folder / f"{mib}-{rate or 'fast'}.json").write_text(json.dumps(done.stats))
         return done
 
-    def report(self, rate: int | None) -> dict[str, Any]:
-        flags = [f"--budget={mib}M" for mib in self.budgets]
+    def report(self, rate: int | None, *budgets: int) -> dict[str, Any]:
+        flags = [f"--budget={mib}M" for mib in budgets]
         if rate is not None:
             flags.append(f"--disk-speed={rate * 10**6}")
         command = [sys.executable, "-m", "ebbtide", "report", self.trace, "--json", *flags]
@@ -55,35 +57,43 @@ class Job:
 
     def lines(self) -> Iterator[Line]:
         for rate in (None, SLOW_MEGABYTES_PER_SECOND):
-            report = self.report(rate)
-            for mib in self.budgets:
-                yield self.line(report, mib, rate)
+            report = self.report(rate, *self.budgets)
+            curve = {at["budget_bytes"] // MIB: at["seconds"] for at in report["curve"]}
+            budgets = [(mib, "") for mib in self.budgets]
             if rate is None:
-                mib = report["recommended_budget_bytes"] // MIB
-                yield self.line(report, mib, rate) | {"Budget, MiB": f"{mib}, advised"}
+                budgets.append((report["recommended_budget_bytes"] // MIB, ", recommended"))
+            for mib, remark in budgets:
+                line, done = self.measure(mib, remark, rate)
+                declined = "" if report["is_predictable"] else ", declined"
+                line["Predicted, s"] = f"{curve[mib]:.1f}{declined}"
+                if done is not None:
+                    error = curve[mib] / done.stats["elapsed_seconds"] - 1
+                    line["Error"] = f"{error:+.0%}" + (", MISSED" if abs(error) > MAX_ERROR else "")
+                yield line
+                if done is not None and (advice := re.search(r"budget of (\d+)M", done.warning)):
+                    yield self.measure(int(advice[1]), ", as warned", rate)[0]
 
-    def line(self, report: dict[str, Any], mib: int, rate: int | None) -> Line:
-        (predicted,) = (at["seconds"] for at in report["curve"] if at["budget_bytes"] == mib * MIB)
+    def measure(self, mib: int, remark: str, rate: int | None) -> tuple[Line, Run | None]:
         line = {
             "Job": self.name,
             "Peak, MiB": str(self.peak),
-            "Budget, MiB": str(mib),
+            "Budget, MiB": f"{mib}{remark}",
             "Disk": "fast" if rate is None else f"{rate} MB/s",
-            "Predicted, s": f"{predicted:.0f}" + ("" if report["is_predictable"] else ", declined"),
-            **dict.fromkeys(("Measured, s", "Error", "Over stock", "Warned at, s"), ""),
+            "Predicted, s": "",
+            "Measured, s": "unfinished",
+            **dict.fromkeys(("Error", "Over stock", "Warned at, s"), ""),
         }
         try:
             done = self.limited(mib, rate)
         except RunFailed as failure:
             print(failure, file=sys.stderr)
-            return line | {"Measured, s": "unfinished"}
-        error = predicted / done.seconds - 1
+            return line, None
         return line | {
-            "Measured, s": f"{done.seconds:.0f}",
-            "Error": f"{error:+.0%}" + (", MISSED" if abs(error) > MAX_ERROR else ""),
+            # Like a prediction, this leaves out the launcher's start.
+            "Measured, s": f"{done.stats['elapsed_seconds']:.1f}",
             "Over stock": f"{done.seconds / self.stock.seconds:.2f}x",
             "Warned at, s": "" if done.warned_after is None else f"{done.warned_after:.0f}",
-        }
+        }, done
 
 
 def main() -> int:

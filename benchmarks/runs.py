@@ -34,6 +34,7 @@ class Run:
     digest: str
     peak_bytes: int
     warned_after: float | None  # the seconds until the thrashing warning, if there was one
+    warning: str
     stats: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -75,8 +76,8 @@ def run(command: Sequence[str], env: Mapping[str, str] | None = None) -> Run:
             f"{shlex.join(command)} exited with {process.returncode} and "
             f"{'a' if digest else 'no'} digest:\n{''.join(line for _, line in said.result())}"
         )
-    warned = next((at for at, line in said.result() if "thrashing" in line), None)
-    return Run(steps, ends, seconds, busy, digest, usage.ru_maxrss * 1024, warned)
+    warned, warning = next((each for each in said.result() if "thrashing" in each[1]), (None, ""))
+    return Run(steps, ends, seconds, busy, digest, usage.ru_maxrss * 1024, warned, warning)
 
 
 def _timed_lines(stream: TextIO, started: float) -> list[tuple[float, str]]:

@@ -228,7 +228,8 @@ def test_the_recommendation_is_just_above_the_knee():
         (TimeModel.on_same_disk, 0, 1, 20 + 16),  # it never paged, so nothing is known to be hidden
         (TimeModel.on_same_disk, 4, 2, 18 + 4),  # it waited for a quarter of the disk's time
         (TimeModel.on_same_disk, 20, 10, 10 + 4),  # it found the disk twice as fast
-        (TimeModel.on_another_disk, 4, 2, 18 + 16),
+        (TimeModel.on_same_disk, 2, 8, 12 + 32),  # its misses cost twice the disk's time
+        (TimeModel.on_another_disk, 4, 2, 18 + 8),  # it writes while it reads
     ],
 )
 def test_time_is_predicted_from_how_long_the_run_waited(calibrate, gib_each_way, stalled, seconds):
@@ -347,5 +348,7 @@ def test_traffic_that_the_trace_cannot_explain_is_not_predicted(real, tmp_path):
     builder.close(spill_read_bytes=46 * GIB, spill_written_bytes=GIB)
     analysis = analyse(tmp_path / "job.trace", [], GIB)
     assert 0 < analysis.mispredicted_bytes < 400 * MIB
+    (traced,) = (point for point in analysis.curve.points if point.budget_bytes == 256 * MIB)
+    assert traced.read_bytes + traced.written_bytes == 47 * GIB
     assert analysis.curve.recommended.written_bytes == 0
     assert "traffic cannot be predicted" in render_page(analysis)

@@ -32,6 +32,9 @@ class Traffic:
     def __add__(self, other: "Traffic") -> "Traffic":
         return Traffic(self.read_bytes + other.read_bytes, self.written_bytes + other.written_bytes)
 
+    def __mul__(self, factor: float) -> "Traffic":
+        return Traffic(round(self.read_bytes * factor), round(self.written_bytes * factor))
+
 
 class _Process:
     def __init__(self, events: bytes, page_size: int) -> None:

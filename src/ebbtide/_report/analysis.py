@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ebbtide._base.console import UsageError
 from ebbtide._base.sizes import MIB, format_size
 from ebbtide._launcher.breakdown import KINDS, Breakdown, ProcessShare
 from ebbtide._launcher.budget import SMALLEST_BUDGET
+from ebbtide._launcher.slowdown import FAULT_DELIVERY_SECONDS
 from ebbtide._planning.simulator import Simulator, Traffic
 from ebbtide._replay.files import open_recording, reporting_read_errors
 from ebbtide._replay.placement import place
@@ -88,21 +90,22 @@ def analyse(path: Path, budgets: Sequence[int], disk_speed: int | None) -> Analy
         run = _measured(recording, timeline, holdings)
         moved = Traffic(run.spill_read_bytes, run.spill_written_bytes)
         disk = _disk_of(recording) if disk_speed is None else DiskSpeed(disk_speed, disk_speed)
-        packing = choose_packing((recording.trace.ending or {}).get("codec_trials"), disk)
+        ending = recording.trace.ending or {}
+        packing = choose_packing(ending.get("codec_trials"), disk)
+        # Most of a traced run's faults are the tracing's own.
+        seconds = run.elapsed_seconds - FAULT_DELIVERY_SECONDS * number_in(ending, "faults")
         fit = TimeModel.on_same_disk if disk_speed is None else TimeModel.on_another_disk
-        model = fit(disk, packing or Packing(), moved, run.elapsed_seconds, run.stall_seconds)
-        simulator = Simulator(recording.trace)
+        model = fit(disk, packing or Packing(), moved, seconds, run.stall_seconds)
+        simulate = functools.cache(Simulator(recording.trace).ours)
+        mispredicted = _misprediction(run, simulate)
+        scale = moved.total_bytes / mispredicted if mispredicted else 1
         curve = draw_curve(
-            lambda budget: model.point(budget, simulator.ours(budget)),
+            lambda budget: model.point(budget, simulate(budget) * scale),
             unpageable=run.peak_unpageable_bytes,
             peak_physical=int(place(recording.allocations).physical_bytes.max(initial=0)),
             page_size=recording.allocations.page_size,
             also=[*budgets, run.budget_bytes] if run.spill_written_bytes else budgets,
         )
-        mispredicted = _misprediction(run, curve)
-        if mispredicted is not None:
-            unpaged = (point for point in curve.points if point.written_bytes == 0)
-            curve = dataclasses.replace(curve, recommended=next(unpaged, curve.points[-1]))
         return Analysis(
             run,
             holdings.at_peak(),
@@ -116,14 +119,13 @@ def analyse(path: Path, budgets: Sequence[int], disk_speed: int | None) -> Analy
         )
 
 
-def _misprediction(run: Run, curve: Curve) -> int | None:
+def _misprediction(run: Run, simulate: Callable[[int], Traffic]) -> int | None:
+    if not run.spill_written_bytes:
+        return None
     moved = run.spill_read_bytes + run.spill_written_bytes
+    predicted = simulate(run.budget_bytes).total_bytes
     allowed = max(moved * _MAX_TRAFFIC_ERROR, run.budget_bytes)
-    for point in curve.points:
-        predicted = point.read_bytes + point.written_bytes
-        if point.budget_bytes == run.budget_bytes and abs(predicted - moved) > allowed:
-            return predicted
-    return None
+    return predicted if abs(predicted - moved) > allowed else None
 
 
 def _require_at_least(option: str, size: int | None, least: int) -> None:

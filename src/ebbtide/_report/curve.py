@@ -40,7 +40,8 @@ class TimeModel:
     disk: DiskSpeed
     packing: Packing
     working_seconds: float  # what the job takes when it never waits for the disk
-    waiting_share: float  # of the disk's time; the rest is hidden behind the job's work
+    waiting_share: float  # of the disk's time: below 1 if work hides it, above 1 for small misses
+    is_duplex: bool = False  # whether the disk writes at its full rate while it reads
 
     @classmethod
     def on_same_disk(
@@ -52,18 +53,20 @@ class TimeModel:
             read, write = disk.read_bytes_per_second, disk.write_bytes_per_second
             disk = DiskSpeed(round(read * faster), round(write * faster))
         on_disk = _disk_seconds(disk, packing, moved)
-        working = _working_seconds(seconds, min(stalled, on_disk))
-        share = max(seconds - working, 0) / on_disk if on_disk > _MIN_DISK_SECONDS else 1
-        return cls(disk, packing, working, share)
+        if on_disk <= _MIN_DISK_SECONDS:
+            return cls(disk, packing, _working_seconds(seconds, min(stalled, on_disk)), 1)
+        working = _working_seconds(seconds, stalled)
+        return cls(disk, packing, working, max(seconds - working, 0) / on_disk)
 
     @classmethod
     def on_another_disk(
         cls, disk: DiskSpeed, packing: Packing, moved: Traffic, seconds: float, stalled: float
     ) -> Self:
-        return cls(disk, packing, _working_seconds(seconds, stalled if moved.total_bytes else 0), 1)
+        working = _working_seconds(seconds, stalled if moved.total_bytes else 0)
+        return cls(disk, packing, working, 1, is_duplex=True)
 
     def point(self, budget: int, traffic: Traffic) -> Point:
-        on_disk = _disk_seconds(self.disk, self.packing, traffic)
+        on_disk = _disk_seconds(self.disk, self.packing, traffic, self.is_duplex)
         seconds = max(self.working_seconds + self.waiting_share * on_disk, on_disk)
         slowdown = round(seconds / self.working_seconds, 3)
         return Point(budget, traffic.read_bytes, traffic.written_bytes, round(seconds, 3), slowdown)
@@ -74,15 +77,18 @@ def _working_seconds(seconds: float, waited: float) -> float:
     return max(seconds - waited, _MIN_WORKING_SHARE * seconds, _SHORTEST_RUN)
 
 
-def _disk_seconds(disk: DiskSpeed, packing: Packing, traffic: Traffic) -> float:
+def _disk_seconds(
+    disk: DiskSpeed, packing: Packing, traffic: Traffic, is_duplex: bool = False
+) -> float:
     """One page is compressed while another is under way, so only the slower of the two counts."""
     packing_seconds = packing.seconds_per_byte * traffic.total_bytes
-    return max(packing.share * _raw_seconds(disk, traffic), packing_seconds)
+    return max(packing.share * _raw_seconds(disk, traffic, is_duplex), packing_seconds)
 
 
-def _raw_seconds(disk: DiskSpeed, traffic: Traffic) -> float:
+def _raw_seconds(disk: DiskSpeed, traffic: Traffic, is_duplex: bool = False) -> float:
     reading = traffic.read_bytes / disk.read_bytes_per_second
-    return reading + traffic.written_bytes / disk.write_bytes_per_second
+    writing = traffic.written_bytes / disk.write_bytes_per_second
+    return max(reading, writing) if is_duplex else reading + writing
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def cautions(analysis: Analysis) -> list[str]:
         found.append(
             f"This job's traffic cannot be predicted: it moved {moved}, where the simulator gives "
             f"{format_size(predicted)}. A trace does not show its use of subpages, or quick "
-            "returns to a page. Trust only the budgets at which nothing is written."
+            "returns to a page. The curve is scaled to this run, and may be far off elsewhere."
         )
     if run.peak_job_bytes > run.budget_bytes and analysis.curve.smallest_budget > run.budget_bytes:
         found.append(
@@ -83,7 +83,7 @@ def recommendation(analysis: Analysis) -> str:
     if curve.recommended.slowdown > TOLERABLE_SLOWDOWN:
         reason = "The largest on the curve."
     elif analysis.mispredicted_bytes is not None:
-        reason = "The least at which nothing is paged."
+        reason = "A guess, from a curve that may be far off."
     least = format_size(curve.smallest_budget)
     return f"{reason} Below {least}, what cannot be paged leaves too little room."
 
