@@ -74,6 +74,8 @@ class Device final : private PoolOwner {
   Outcome tick(Range block);
   // Starts evicting the range's unpinned pages, which such a plan has no room to keep.
   Outcome evict_soon(Range range);
+  // Starts saving the range's unpinned pages, which such a plan evicts before it writes them again.
+  Outcome save_soon(Range range);
   // Starts loading the range's pages, whichever blocks they hold.
   Outcome load_soon(Range range);
   std::uint64_t ticks() { return residency_->prediction().follower().ticks(); }

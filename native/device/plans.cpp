@@ -38,6 +38,15 @@ Outcome Device::evict_soon(Range range) {
   return status;
 }
 
+Outcome Device::save_soon(Range range) {
+  const Call call(*this);
+  EBBTIDE_CHECK(call.check_open());
+  poll();
+  residency_->save_soon(range);
+  if (residency_->needs_io_threads()) start_io_threads();
+  return {};
+}
+
 Outcome Device::load_soon(Range range) {
   const Call call(*this);
   EBBTIDE_CHECK(call.check_open());

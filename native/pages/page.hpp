@@ -72,7 +72,7 @@ enum class Queue : std::uint8_t {
   kFetched,     // It was read ahead, and has not been touched yet.
   kReady,       // It is evicted and clean, so its frame can be taken at once.
   kFree,        // It holds no live block.
-  kOffloading,  // The caller has asked for its eviction.
+  kOffloading,  // The caller has asked for its eviction, or for it to be saved.
   kPinned,
   // These pages have a frame that a fork has shared with other processes.
   kForkShared,
@@ -127,6 +127,7 @@ class Page {
   PageHistory history;
   Share share;
   std::uint32_t split_index;  // its entry in the table of subpages
+  bool stays_once_saved;      // this counts only in Queue::kOffloading
 
  private:
   friend class Pages;

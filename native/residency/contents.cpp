@@ -144,6 +144,7 @@ Status Residency::offload(Range range) {
   // The I/O threads save the later pages while this thread saves the first.
   for (Page& page : pages.under(range)) {
     if (page.queue() == Queue::kRequested && !page.is_pinned()) pages.dequeue(page);
+    page.stays_once_saved = false;
     if (can_go(page) && page.is_dirty()) pages.enqueue(page, Queue::kOffloading);
   }
   if (pages.size(Queue::kOffloading) > 1) io_signal.wake_one();
@@ -174,6 +175,7 @@ void Residency::offload_all() {
 Status Residency::evict_soon(Range range) {
   const Locked locked(pages.lock());
   for (Page& page : pages.under(range)) {
+    page.stays_once_saved = false;
     if (std::ranges::count(kEvictableQueues, page.queue()) == 0 || page.is_pinned()) continue;
     if (page.is_dirty()) {
       pages.enqueue(page, Queue::kOffloading);
@@ -183,6 +185,16 @@ Status Residency::evict_soon(Range range) {
     }
   }
   return {};
+}
+
+void Residency::save_soon(Range range) {
+  const Locked locked(pages.lock());
+  for (Page& page : pages.under(range)) {
+    if (std::ranges::count(kEvictableQueues, page.queue()) == 0 || !page.is_dirty()) continue;
+    page.stays_once_saved = true;
+    pages.enqueue(page, Queue::kOffloading);
+    io_signal.wake_one();
+  }
 }
 
 std::size_t Residency::resident_bytes(Range range) {

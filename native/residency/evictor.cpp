@@ -6,6 +6,7 @@ Status Evictor::evict(Page& page, bool may_split) {
   assert(page.has_frame() && !page.is_busy());
   if (page.is_fork_shared()) return shares_.evict(page);
   if (page.queue() == Queue::kFetched) policy_.replacement.record_wrong_guess();
+  const bool stays = page.queue() == Queue::kOffloading && page.stays_once_saved;
   EBBTIDE_TRY(pages_.park(page));
   if (pages_.frame_holds_freed_data(page)) {
     forget_parked(page);
@@ -26,9 +27,11 @@ Status Evictor::evict(Page& page, bool may_split) {
   // Another thread may have freed or pinned the page while it was being saved.
   if (!pages_.has_valid_backing(page) && !page.is_pinned()) {
     forget_parked(page);
-    return {};
+  } else if (stays) {
+    pages_.enqueue_as_used(page);
+  } else {
+    pages_.enqueue(page, Queue::kReady);
   }
-  pages_.enqueue(page, Queue::kReady);
   return {};
 }
 

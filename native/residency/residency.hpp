@@ -112,6 +112,8 @@ class Residency : private ResidencyParts {
   // Any range. Evicts the clean pages that are not pinned, and leaves the dirty ones to the I/O
   // threads. Each keeps its frame until another page needs it.
   Status evict_soon(Range range);
+  // Any range. Has the I/O threads save the dirty pages that are not pinned. They stay in use.
+  void save_soon(Range range);
   // Any range. How much of it can be used without a transfer.
   std::size_t resident_bytes(Range range);
   // Whether the page at this address is still the kernel's mapping of a file.

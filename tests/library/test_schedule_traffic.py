@@ -10,7 +10,7 @@ import pytest
 import ebbtide
 from ebbtide import Replay, Schedule, Step
 from ebbtide._planning.transfers import Span, TransferPlanner
-from support import ROOT, run_stock
+from support import ROOT, run_stock, wait_until
 from support.library import PAGE, filled, holds, noise, opened, stalled
 
 WARM_UP, RUNS = 2, 3
@@ -129,6 +129,26 @@ def test_buffers_of_any_size_run_at_the_least_budget_and_need_no_disk_at_the_pea
     for spill_limit in 0, "64M":
         with opened(schedule.peak(PAGE) // PAGE, spill_limit=spill_limit) as device:
             assert traffic(device, schedule, "direct") == 0
+
+
+def test_a_weight_that_leaves_after_its_next_read_is_saved_right_after_its_update():
+    steps = [Step(read=["w"], write=["x"]), Step(read=["x"], write=["wide"]), Step(write=["w"])]
+    schedule = Schedule({"w": 2 * PAGE, "x": PAGE, "wide": 3 * PAGE}, steps)
+    with opened(4) as device, Replay(device, schedule) as replay:
+
+        def execute(index):
+            if index == 2:
+                written.append(device.stats().spill_written_bytes)
+                replay["w"].view()[:] = noise(2 * PAGE, len(written))
+
+        written = []
+        for _ in range(3):
+            replay.run(execute)
+            wait_until(lambda: device.stats().spill_written_bytes == written[-1] + 2 * PAGE)
+        assert np.diff(written).tolist() == [2 * PAGE] * 2
+        assert replay["w"].resident_bytes == 2 * PAGE
+        replay["w"].offload()
+        assert np.array_equal(replay["w"].view(writable=False), noise(2 * PAGE, 3))
 
 
 def test_the_ends_of_large_buffers_share_pages():

@@ -225,6 +225,10 @@ void bind_plans(nb::class_<Core>& type) {
            [](const Core& core, Address start, std::size_t size) {
              call_device(core, [&](Device& device) { return device.evict_soon({start, size}); });
            })
+      .def("save_soon",
+           [](const Core& core, Address start, std::size_t size) {
+             call_device(core, [&](Device& device) { return device.save_soon({start, size}); });
+           })
       .def("load_soon",
            [](const Core& core, Address start, std::size_t size) {
              call_device(core, [&](Device& device) { return device.load_soon({start, size}); });

@@ -41,6 +41,7 @@ class Pager:
         self._first_pages = [0] * len(layout.blocks)
         self._departures: deque[_Departure] = deque()
         self._departing: dict[int, _Departure] = {}  # by page, until a step uses that again
+        self._saves: deque[tuple[list[Point], range]] = deque()  # of pages that queued work pins
         self._others_pins = 0
         self._given_up: set[int] = set()  # the streams that have outlasted the patience
         self._planner: TransferPlanner | None = None
@@ -125,6 +126,15 @@ class Pager:
             if is_freed and (points := self._work_on(number)):
                 self._defer(_Departure(points, self._pages(number), is_freed=True))
         self._depart(step)
+        for number, unsaved in self._transfers.saving.get(step, {}).items():
+            kept = self._transfers.leaving.get(step, {}).get(number)
+            self._saves.append((self._work_on(number), self._pages(number)[unsaved:kept]))
+        self._begin_saves()
+
+    def _begin_saves(self) -> None:
+        while self._saves and all(map(self._is_over, self._saves[0][0])):
+            pages = self._saves.popleft()[1]
+            self._engine.save_soon(pages.start * self._page, len(pages) * self._page)
 
     def _depart(self, step: int) -> None:
         for span, kept in self._transfers.leaving.get(step, {}).items():
@@ -156,6 +166,7 @@ class Pager:
                     del self._departing[page]
                     if not departure.is_freed:
                         engine.evict_soon(page * self._page, self._page)
+        self._begin_saves()
 
     def _work_on(self, span: int) -> list[Point]:
         """The points at which the queued work on the span ends."""

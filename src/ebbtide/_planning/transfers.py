@@ -1,8 +1,9 @@
 """Plans which pages leave memory and when they return, for steps that are known and repeat.
 
 A simulation decides how much of a span stays in memory through each gap between its uses. What
-does not stay can leave at the very start of the gap, and return as soon as there is room. Neither
-adds traffic, and both give the transfers time to hide behind the steps.
+does not stay can leave at the very start of the gap, and return as soon as there is room. What
+leaves in a later gap can be saved once it has been written. None of this adds traffic, and all of
+it gives the transfers time to hide behind the steps.
 
 All amounts are in pages. Of a span that is partly in memory, the first pages are.
 """
@@ -44,6 +45,8 @@ class Transfers:
 
     # For each step, or -1 for the start: the spans that leave after it, and how much of each stays.
     leaving: dict[int, dict[int, int]] = field(default_factory=dict)
+    # Likewise, the spans that a step writes and that leave after a later use.
+    saving: dict[int, dict[int, int]] = field(default_factory=dict)
     loads: list[Load] = field(default_factory=list)
     # For each step: what it uses or keeps, and how much of `loads` may have begun while it runs.
     occupied: list[int] = field(default_factory=list)
@@ -74,6 +77,9 @@ class TransferPlanner:
         for (step, number), kept in simulation.kept.items():
             if step < steps:
                 transfers.leaving.setdefault(step, {})[number] = kept
+        for (step, number), unsaved in simulation.unsaved.items():
+            if 0 <= step < steps:
+                transfers.saving.setdefault(step, {})[number] = unsaved
         self._count_room(transfers, resident)
         return transfers
 
@@ -140,13 +146,14 @@ class _Simulation:
         self.cost = 0
         self.loads: list[Load] = []
         self.kept: dict[tuple[int, int], int] = {}  # by the time at which a gap starts, and span
+        self.unsaved: dict[tuple[int, int], int] = {}  # by the time of a write, and span
         self._spans, self._frames, self._weighs_costs = spans, frames, weighs_costs
         self._now = 0
         self._resident, self._occupied = list(resident), sum(resident)
         self._dirty = [
             pages if span.writes else 0 for span, pages in zip(spans, resident, strict=True)
         ]
-        self._last_use = [-1] * len(spans)
+        self._last_use, self._last_write = [-1] * len(spans), [-1] * len(spans)
         self._next_use = [span.uses[0] for span in spans]
         # A heap for each cost of evicting a page, furthest use first. Entries may be outdated.
         self._candidates: dict[int, list[tuple[int, int]]] = {}
@@ -172,7 +179,7 @@ class _Simulation:
         self._occupied += span.pages - kept
         self._resident[number] = span.pages
         if step in span.writes:
-            self._dirty[number] = span.pages
+            self._dirty[number], self._last_write[number] = span.pages, self._now
 
     def _put_aside(self, number: int, distance: int) -> None:
         self._last_use[number], self._next_use[number] = self._now, self._now + distance
@@ -208,7 +215,10 @@ class _Simulation:
             self._add_candidate(number)
 
     def _shrink(self, number: int, kept: int) -> None:
-        self.cost += max(self._dirty[number] - kept, 0) * _transfer_cost(self._spans[number])
+        span, written = self._spans[number], self._last_write[number]
+        if self._dirty[number] > kept and span.is_long_lived and written < self._last_use[number]:
+            self.unsaved[written, number] = kept
+        self.cost += max(self._dirty[number] - kept, 0) * _transfer_cost(span)
         self._dirty[number] = min(self._dirty[number], kept)
         self._occupied -= self._resident[number] - kept
         self._resident[number] = self.kept[self._last_use[number], number] = kept
