@@ -113,14 +113,14 @@ def make_disk(programs):
 
 
 def run_jobs(kernel, disk, jobs, folder):
-    """Boots once, runs each job under its limit, and gives the outcomes by name.
+    """Boots once, runs each job under its limit, and gives their outcomes.
 
     The machine reads its jobs from a second disk, and prints how they end to `folder`/console.
     """
     script = ""
-    for name, job in jobs.items():
+    for number, job in enumerate(jobs):
         command = shlex.join(["env", *(f"{k}={v}" for k, v in job.env.items()), *job.command])
-        script += shlex.join(["job", name, str(job.limit_mib), command]) + "\n"
+        script += shlex.join(["job", f"job{number}", str(job.limit_mib), command]) + "\n"
     (folder / "jobs").write_text(script.ljust(64 << 10))
     qemu = ["qemu-system-aarch64", "-machine", "virt", "-cpu", "neoverse-n1", "-smp", "2"]
     qemu += ["-m", "3G", "-nic", "none", "-display", "none", "-no-reboot", "-kernel", kernel]
@@ -131,7 +131,7 @@ def run_jobs(kernel, disk, jobs, folder):
     qemu += ["-append", "root=/dev/nvme0n1 rw rootwait init=/init console=ttyAMA0 panic=-1 quiet"]
     run(qemu, timeout=BUILD_SECONDS).succeeded()
     console = (folder / "console").read_text(errors="replace")
-    return {name: _outcome(name, console) for name in jobs}
+    return [_outcome(f"job{number}", console) for number in range(len(jobs))]
 
 
 def _outcome(name, console):

@@ -27,9 +27,12 @@ def _build_directory() -> Path:
 @functools.cache
 def program(name: str, *flags: Word) -> Path:
     require(COMPILER, "--version")
-    output = Path(tempfile.mkdtemp(dir=_build_directory()), name)
-    source = SOURCES / f"{name}.c"
-    run([COMPILER, *_FLAGS, "-o", output, source, *flags, "-ldl", "-lm", "-lrt"]).succeeded()
+    return compile_into(Path(tempfile.mkdtemp(dir=_build_directory())), COMPILER, name, *flags)
+
+
+def compile_into(directory: Path, compiler: Word, name: str, *flags: Word) -> Path:
+    source, output = SOURCES / f"{name}.c", directory / name
+    run([compiler, *_FLAGS, "-o", output, source, *flags, "-ldl", "-lm", "-lrt"]).succeeded()
     return output
 
 
