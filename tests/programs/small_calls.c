@@ -25,6 +25,7 @@ CASE(paths) {
   char* text = out_zeros(4096);
   CHECK(readlink(out_text("link"), text, 4096) == 8 && strcmp(text, "folder/b") == 0);
   CHECK(getcwd(out_zeros(4096), 4096) != NULL && realpath(out_text("link"), out_zeros(4096)));
+  CHECK(realpath(out_text("link"), NULL) != NULL);  // which its first version refuses
   CHECK(fopen(out_text("link"), "r") != NULL && opendir(out_text("folder")) != NULL);
   CHECK(lutimes(out_text("link"), NULL) == 0);
   CHECK(mkostemps(out_text("nameXXXXXX.txt"), 4, 0) >= 0);

@@ -137,6 +137,8 @@ REPEATABLE(faccessat, ".s") PLAIN(eaccess, "s") PLAIN(euidaccess, "s") PLAIN(pat
 REPEATABLE(readlink, "s2") REPEATABLE(readlinkat, ".s3") PLAIN(__readlink_chk, "s2")
 PLAIN(__readlinkat_chk, ".s3") PLAIN(getcwd, "1") PLAIN(__getcwd_chk, "1") PLAIN(getdents64, ".2")
 PLAIN(ttyname_r, ".2") PLAIN(ptsname_r, ".2") PLAIN_64(getdirentries, ".2")
+// An older glibc builds the path in the caller's buffer, and hands that to the kernel.
+PLAIN(realpath, "sP") PLAIN(__realpath_chk, "sP")
 
 PLAIN(chdir, "s") PLAIN(chroot, "s") REPEATABLE(mkdir, "s") PLAIN(mkdirat, ".s") PLAIN(rmdir, "s")
 REPEATABLE(unlink, "s") REPEATABLE(unlinkat, ".s") PLAIN(remove, "s") REPEATABLE(rename, "ss")

@@ -24,6 +24,7 @@ std::span<Hook> hooks() { return {first_hook, last_hook}; }
 void* in_current_version(const char* name, void* found) {
   constexpr std::pair<std::string_view, const char*> kVersions[] = {
       {"pthread_cond_", "GLIBC_2.3.2"},
+      {"realpath", "GLIBC_2.3"},
       {"timer_", "GLIBC_2.3.3"},
       {"lio_listio", "GLIBC_2.4"},
       {"posix_spawn", "GLIBC_2.15"}};
