@@ -24,14 +24,16 @@ namespace {
 
 constinit std::atomic<int> searches{0};
 
-// For a glibc before 2.35. A library's code lies between its base and its dynamic section.
+// For a glibc before 2.35. A library's code lies between its base and its dynamic section. The base
+// can lie far below its first segment, among other libraries, so the nearest section decides.
 const char* search_loaders_list(Address code) {
   ++searches;
-  const link_map* library = _r_debug.r_map;
-  while (library != nullptr && (code < library->l_addr || code >= address_of(library->l_ld))) {
-    library = library->l_next;
+  const link_map* nearest = nullptr;
+  for (const link_map* library = _r_debug.r_map; library != nullptr; library = library->l_next) {
+    if (code < library->l_addr || code >= address_of(library->l_ld)) continue;
+    if (nearest == nullptr || library->l_ld < nearest->l_ld) nearest = library;
   }
-  const char* const path = library != nullptr ? library->l_name : nullptr;
+  const char* const path = nearest != nullptr ? nearest->l_name : nullptr;
   int count = searches;
   while (count > 0 && !searches.compare_exchange_weak(count, count - 1)) continue;
   return path;
