@@ -48,8 +48,8 @@ class Job:
         (self.folder / f"{mib}-{rate or 'fast'}.json").write_text(json.dumps(done.stats))
         return done
 
-    def report(self, rate: int | None, *budgets: int) -> dict[str, Any]:
-        flags = [f"--budget={mib}M" for mib in budgets]
+    def report(self, rate: int | None) -> dict[str, Any]:
+        flags = [f"--budget={mib}M" for mib in self.budgets]
         if rate is not None:
             flags.append(f"--disk-speed={rate * 10**6}")
         command = [sys.executable, "-m", "ebbtide", "report", self.trace, "--json", *flags]
@@ -57,7 +57,7 @@ class Job:
 
     def lines(self) -> Iterator[Line]:
         for rate in (None, SLOW_MEGABYTES_PER_SECOND):
-            report = self.report(rate, *self.budgets)
+            report = self.report(rate)
             curve = {at["budget_bytes"] // MIB: at["seconds"] for at in report["curve"]}
             budgets = [(mib, "") for mib in self.budgets]
             if rate is None:
