@@ -1,6 +1,7 @@
 """A running job's figures and budget: from inside, from another terminal, and from its cgroup."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -259,13 +260,21 @@ def test_the_budget_follows_a_resized_container(tmp_path):
 
 def test_a_budget_that_was_broken_stays_broken():
     raised = BudgetRecord(100)
-    raised.change(200, job_bytes=90, peak_bytes=110)
+    raised.change(200, peak_bytes=110)
     assert not raised.is_held(110)
+    assert verdicts_after_lowering(150, 140, 90, 110, 110, 90) == [False, True, True, False, False]
 
-    lowered = BudgetRecord(200)
-    lowered.change(100, job_bytes=150, peak_bytes=150)
+
+def test_a_survey_from_before_the_job_grew_does_not_end_its_time_to_shrink():
+    assert verdicts_after_lowering(10, 150, 140, 90) == [False, False, True]
+
+
+def verdicts_after_lowering(*surveys):
+    """The budget goes from 200 to 100 after the first survey."""
+    record = BudgetRecord(200)
+    record.change(100, peak_bytes=150)
     verdicts = []
-    for job_bytes in (140, 90, 110, 90):
-        lowered.observe(job_bytes)
-        verdicts.append(lowered.is_held(150))
-    assert verdicts == [False, True, False, False]
+    for previous, latest in itertools.pairwise(surveys):
+        record.observe(latest, previous_bytes=previous)
+        verdicts.append(record.is_held(150))
+    return verdicts

@@ -8,16 +8,18 @@ class BudgetRecord:
         self.highest = self._budget = budget
         self._is_shrinking = self._was_exceeded = False
 
-    def change(self, budget: int, *, job_bytes: int, peak_bytes: int) -> None:
+    def change(self, budget: int, *, peak_bytes: int) -> None:
+        """Only a later survey can show that the job is within a lowered budget."""
         self._was_exceeded |= peak_bytes > self.highest
-        self._is_shrinking = job_bytes > budget
+        self._is_shrinking |= budget < self._budget
         self._budget = budget
         self.highest = max(self.highest, budget)
 
-    def observe(self, job_bytes: int) -> None:
+    def observe(self, job_bytes: int, *, previous_bytes: int) -> None:
+        """One survey can count memory twice, so it takes two in a row to break the budget."""
         if job_bytes <= self._budget:
             self._is_shrinking = False
-        elif not self._is_shrinking:
+        elif previous_bytes > self._budget and not self._is_shrinking:
             self._was_exceeded = True
 
     def is_held(self, peak_bytes: int) -> bool:

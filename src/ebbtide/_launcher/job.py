@@ -31,6 +31,7 @@ _SPARE_SHARES = 4096
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 # Surveys take processor time from the job, so the pause grows with their measured cost.
 _PAUSE_PER_SURVEY_SECOND = 50
+_MAX_SURVEYS_IN_A_ROW = 4
 _DISK_CHECK_SECONDS = 0.5
 
 
@@ -183,13 +184,20 @@ class Job:
         return self._ledger.spill_capacity
 
     def set_budget(self, budget: int, cgroup: CgroupLimit | None) -> None:
-        """`budget` is at most `max_budget`. Survey the job next."""
-        now = self.stats()
-        self._meter.record.change(budget, job_bytes=now.job_bytes, peak_bytes=now.peak_job_bytes)
+        """`budget` is at most `max_budget`."""
+        self._meter.record.change(budget, peak_bytes=self.stats().peak_job_bytes)
         self._budget, self._headroom = budget, geometry.headroom_for(budget)
         self._meter.set_budget(budget, self._headroom, cgroup)
         self._ledger.set_budget(budget, self._headroom)
-        self._next_tree_survey = 0.0
+        self.update_figures()
+
+    def update_figures(self) -> None:
+        """A routine survey may leave the figures as they were. A decision needs new ones."""
+        self._ledger.reap()
+        self._check_disk()
+        for _ in range(_MAX_SURVEYS_IN_A_ROW):
+            if self._meter.read_tree():
+                return
 
     def take_peak_live_bytes(self) -> int:
         """The peak since the last call."""

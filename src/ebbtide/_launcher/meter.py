@@ -63,7 +63,8 @@ class JobMeter:
         self._ledger.begin_survey()
         self._publish(self._unseen_in_cgroup())
 
-    def read_tree(self) -> None:
+    def read_tree(self) -> bool:
+        """Returns whether the figures are new, which they are not just after a fork or an exit."""
         ledger = self._ledger
         pids = self.tree.pids()
         ledger.begin_survey()
@@ -72,7 +73,8 @@ class JobMeter:
         unseen = total - (counted + ledger.counted_bytes) // 2
         resident = max(resident, ledger.resident_bytes)
         self.tree.refresh()
-        if self.tree.pids() == pids:
+        is_whole = self.tree.pids() == pids
+        if is_whole:
             self._unseen_in_tree = unseen
             self._record(total, resident)
         else:
@@ -85,6 +87,7 @@ class JobMeter:
         if self._cgroup is not None:
             self._record_outside(max(in_cgroup - self._unseen_in_tree, 0))
         self._publish(in_cgroup if self.cgroup_suffices else max(self._unseen_in_tree, in_cgroup))
+        return is_whole
 
     def _record_outside(self, size: int) -> None:
         """Keeps only what lasts: the cgroup counts a dying process for longer than the tree."""
@@ -145,7 +148,7 @@ class JobMeter:
         Processes are read one after another, so a single survey can count memory twice.
         """
         self.peak_job_bytes = max(self.peak_job_bytes, min(self.job_bytes, total))
-        self.record.observe(min(self.job_bytes, total))
+        self.record.observe(total, previous_bytes=self.job_bytes)
         self.job_bytes = total
         unpageable = max(total - resident, 0)
         self.unpageable_bytes = min(self._latest_unpageable, unpageable)

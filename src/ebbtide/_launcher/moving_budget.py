@@ -36,7 +36,7 @@ class MovingBudget:
 
     def set(self, request: str) -> None:
         """Raises UsageError, and changes nothing, unless the job can have and hold that budget."""
-        self._job.survey()
+        self._job.update_figures()
         limits = self._limits()
         budget = parse_budget(request, "budget", budget_range(limits).default)
         ceiling, ceiling_name = self._ceiling(limits)
@@ -112,4 +112,3 @@ class MovingBudget:
         self._cgroup = cgroup
         self._monitor.set_cgroup(cgroup)
         self._job.set_budget(budget, cgroup)
-        self._job.survey()
