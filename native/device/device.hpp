@@ -180,6 +180,10 @@ class Device final : private PoolOwner {
   bool drained(StreamId stream) override;
   void released(const Block& block) override;
 
+  // plans.cpp. Queues transfers by `begin`, and leaves them to the I/O threads.
+  template <class Begin>
+  Outcome move_soon(Begin begin);
+
   // device.cpp
   Status reserve_space(const DeviceConfig& config);
   // This method and all those below need the lock.

@@ -29,31 +29,26 @@ Outcome Device::tick(Range block) {
   return {};
 }
 
-Outcome Device::evict_soon(Range range) {
+template <class Begin>
+Outcome Device::move_soon(Begin begin) {
   const Call call(*this);
   EBBTIDE_CHECK(call.check_open());
   poll();
-  const Status status = residency_->evict_soon(range);
+  const Status status = begin();
   if (residency_->needs_io_threads()) start_io_threads();
   return status;
 }
 
+Outcome Device::evict_soon(Range range) {
+  return move_soon([&] { return residency_->evict_soon(range); });
+}
+
 Outcome Device::save_soon(Range range) {
-  const Call call(*this);
-  EBBTIDE_CHECK(call.check_open());
-  poll();
-  residency_->save_soon(range);
-  if (residency_->needs_io_threads()) start_io_threads();
-  return {};
+  return move_soon([&] { return residency_->save_soon(range), Status{}; });
 }
 
 Outcome Device::load_soon(Range range) {
-  const Call call(*this);
-  EBBTIDE_CHECK(call.check_open());
-  poll();
-  residency_->prefetch(range);
-  if (residency_->needs_io_threads()) start_io_threads();
-  return {};
+  return move_soon([&] { return residency_->prefetch(range), Status{}; });
 }
 
 }  // namespace ebbtide

@@ -213,6 +213,11 @@ void bind_streams(nb::class_<Core>& type) {
       });
 }
 
+template <Outcome (Device::*kMove)(Range)>
+void move_range(const Core& core, Address start, std::size_t size) {
+  call_device(core, [&](Device& device) { return (device.*kMove)({start, size}); });
+}
+
 void bind_plans(nb::class_<Core>& type) {
   def_planner_side(type, [](const Core& core) -> Journal& {
     Journal* journal = nullptr;
@@ -221,18 +226,9 @@ void bind_plans(nb::class_<Core>& type) {
   });
   type.def("learn", [](const Core& core) { core.require(core.require_open()->device->learn()); })
       .def("ticks", [](const Core& core) { return core.require_open()->device->ticks(); })
-      .def("evict_soon",
-           [](const Core& core, Address start, std::size_t size) {
-             call_device(core, [&](Device& device) { return device.evict_soon({start, size}); });
-           })
-      .def("save_soon",
-           [](const Core& core, Address start, std::size_t size) {
-             call_device(core, [&](Device& device) { return device.save_soon({start, size}); });
-           })
-      .def("load_soon",
-           [](const Core& core, Address start, std::size_t size) {
-             call_device(core, [&](Device& device) { return device.load_soon({start, size}); });
-           })
+      .def("evict_soon", &move_range<&Device::evict_soon>)
+      .def("save_soon", &move_range<&Device::save_soon>)
+      .def("load_soon", &move_range<&Device::load_soon>)
       .def("resident_bytes",
            [](const Core& core, Address start, std::size_t size) {
              return core.require_open()->device->residency().resident_bytes({start, size});
