@@ -33,15 +33,31 @@ int bare_thread_id() { return static_cast<int>(gate(SYS_gettid)); }
 
 bool thread_has_ended(int thread) { return call(SYS_tkill, thread, 0) == -ESRCH; }
 
-bool main_thread_has_ended() {
+ProcessFields::ProcessFields() {
   Descriptor file;
-  std::array<char, 64> text{};
-  if (file.open("/proc/self/stat", O_RDONLY) < 0 ||
-      file.call(SYS_read, text.data(), text.size() - 1) <= 0) {
-    return false;
-  }
-  const char* name_end = std::strrchr(text.data(), ')');
-  return name_end != nullptr && std::string_view(name_end).starts_with(") Z");
+  if (file.open("/proc/self/stat", O_RDONLY) == 0)
+    file.call(SYS_read, text_.data(), text_.size() - 1);
+}
+
+// The second field is the name, which may hold spaces and brackets. No later one has a bracket.
+std::string_view ProcessFields::word(int field) const {
+  const char* before = std::strrchr(text_.data(), ')');
+  for (int passed = 2; passed < field && before != nullptr; ++passed)
+    before = std::strchr(before + 1, ' ');
+  const char* after = before != nullptr ? std::strchr(before + 1, ' ') : nullptr;
+  return after != nullptr ? std::string_view(before + 1, after) : std::string_view();
+}
+
+std::optional<std::uint64_t> ProcessFields::number(int field) const {
+  const std::string_view digits = word(field);
+  std::uint64_t value = 0;
+  if (std::from_chars(digits.begin(), digits.end(), value).ec != std::errc()) return std::nullopt;
+  return value;
+}
+
+bool main_thread_has_ended() {
+  constexpr int kStateField = 3;
+  return ProcessFields().word(kStateField) == "Z";
 }
 
 // The directory has a link for each thread, and two more.

@@ -3,7 +3,9 @@
 
 #include <sys/syscall.h>
 
+#include <array>
 #include <optional>
+#include <string_view>
 
 #include "platform/descriptor.hpp"
 
@@ -11,6 +13,17 @@ namespace ebbtide::sys {
 
 // Ends every thread at once, and runs no exit handler.
 [[noreturn]] void exit_process(int status);
+
+// A reading of /proc/self/stat. Its fields from the third on are numbered as in proc(5).
+class ProcessFields {
+ public:
+  ProcessFields();
+  std::string_view word(int field) const;  // empty if it could not be read
+  std::optional<std::uint64_t> number(int field) const;
+
+ private:
+  std::array<char, 512> text_{};
+};
 
 // Like thread_id(), but does not even read errno, which a thread made by clone() may lack.
 int bare_thread_id();

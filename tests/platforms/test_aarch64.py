@@ -19,7 +19,7 @@ KERNELS = {4: arm_machine.debian_kernel, 64: arm_machine.kernel_with_64_kib_page
 CASES = ("file_save_load", "fork_isolation", "signals_faulthandler_masked")
 C_PROGRAMS = (
     *("transfers", "small_calls", "descriptors", "memory", "threads", "last_thread"),
-    *("signals", "signal_stacks", "handlers", "libc_versions"),
+    *("signals", "signal_stacks", "handlers", "wakeups", "libc_versions"),
 )
 
 # 144 MiB from the mimalloc inside PyTorch's libc10, which loads far sooner than all of PyTorch.

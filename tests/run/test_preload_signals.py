@@ -15,6 +15,15 @@ def test_case_passes_as_on_stock(name, case):
     assert outcome.stats["spill_written_bytes"] > 0
 
 
+@pytest.mark.parametrize("traps", ["on", "off"])
+@pytest.mark.parametrize(("name", "case"), cases_of("wakeups"))
+def test_a_signal_ends_a_wait_as_on_stock(name, case, traps):
+    run_plainly(program(name), case).succeeded()
+    env = {"_EBBTIDE_PAGE_ALL": traps}
+    outcome = run_paged(program(name), case, torture=False, env=env).succeeded()
+    assert outcome.stats["peak_live_bytes"] > 0
+
+
 @pytest.mark.parametrize(
     "scene",
     [

@@ -59,14 +59,16 @@ void restart_growth_timer() {
   start_growth_timer();
 }
 
-bool serve_growth_timer(const siginfo_t& signal) {
-  if (signal.si_code != SI_TIMER || signal.si_value.sival_ptr != &marker) return false;
+bool is_growth_timer(const siginfo_t& signal) {
+  return signal.si_code == SI_TIMER && signal.si_value.sival_ptr == &marker;
+}
+
+void serve_growth_timer() {
   const std::optional<std::int64_t> page_faults = sys::minor_faults_of_thread();
-  if (page_faults && std::exchange(timer.page_faults, page_faults) == page_faults) return true;
+  if (page_faults && std::exchange(timer.page_faults, page_faults) == page_faults) return;
   ++threads_measuring;
   if (!is_suspended) budget_monitor().check_with_signals_blocked();
   --threads_measuring;
-  return true;
 }
 
 }  // namespace ebbtide::preload

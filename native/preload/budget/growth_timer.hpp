@@ -22,7 +22,8 @@ void resume_growth_timers();
 // For the child of a fork, which inherits no timer.
 void restart_growth_timer();
 
-// For the SIGSEGV handler. False if the signal is not from one of these timers.
-bool serve_growth_timer(const siginfo_t& signal);
+// These two are for the SIGSEGV handler.
+bool is_growth_timer(const siginfo_t& signal);
+void serve_growth_timer();
 
 }  // namespace ebbtide::preload

@@ -10,6 +10,7 @@
 #include "preload/memory/inquiry.hpp"
 #include "preload/signals/actions.hpp"
 #include "preload/signals/frames.hpp"
+#include "preload/signals/wakeups.hpp"
 #include "preload/support/dispatch.hpp"
 #include "preload/support/guarded_copy.hpp"
 
@@ -52,10 +53,15 @@ bool serve_in_zone(siginfo_t& info, std::optional<Access> access) {
 
 // False if the signal is not the engine's. The kernel gives a handler fresh floating-point state
 // and puts back the thread's, so only errno is left to keep.
-bool serve(siginfo_t& info, const ucontext_t& context) {
+bool serve(siginfo_t& info, ucontext_t& context) {
   const sys::KeepErrno keep;
   if (is_managed(bytes_at(free_stack_top(context)))) anonymous::keep_stack(free_stack_top(context));
-  if (serve_growth_timer(info) || is_report_of_paged_stack(info)) return true;
+  if (is_growth_timer(info) || is_wakeup(info)) {
+    end_wait_for_program(context);
+    if (is_growth_timer(info)) serve_growth_timer();
+    return true;
+  }
+  if (is_report_of_paged_stack(info)) return true;
   if (info.si_code <= 0 || !is_managed(info.si_addr)) return false;
   require_registered();
   if (info.si_signo == SIGBUS && is_programs_bus_error(info)) return false;

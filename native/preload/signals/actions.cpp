@@ -46,7 +46,7 @@ sighandler_t as_plain(SignalHandler handler) {
   return reinterpret_cast<sighandler_t>(reinterpret_cast<void*>(handler));
 }
 
-Delivery delivery_of(int signal, const KernelAction& action, const ucontext_t& context) {
+Delivery delivery_of(int signal, const KernelAction& action, ucontext_t& context) {
   KernelMask mask = (mask_at_arrival(context) | action.mask) & ~kReservedSignals;
   if ((action.flags & SA_NODEFER) == 0) mask |= mask_of(signal);
   return {signal, action.handler, (action.flags & SA_ONSTACK) != 0, mask};

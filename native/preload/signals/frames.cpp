@@ -33,6 +33,20 @@ bool interrupted_a_system_call(const ucontext_t& context) {
   return context.uc_mcontext.gregs[REG_RAX] == -EINTR;
 }
 
+constexpr greg_t kCallBytes = 2;
+
+// The instruction has left its own end in rcx, and the kernel has stepped back over it.
+bool is_about_to_restart_wait(const ucontext_t& context) {
+  const greg_t* registers = context.uc_mcontext.gregs;
+  return registers[REG_RCX] == registers[REG_RIP] + kCallBytes &&
+         sys::restarts_only_on_request(registers[REG_RAX], registers[REG_RDI], registers[REG_RSI]);
+}
+
+void interrupt_wait(ucontext_t& context) {
+  context.uc_mcontext.gregs[REG_RIP] += kCallBytes;
+  context.uc_mcontext.gregs[REG_RAX] = -EINTR;
+}
+
 Address free_stack_top(const ucontext_t& context) {
   constexpr std::size_t kRedZone = 128;
   return static_cast<Address>(context.uc_mcontext.gregs[REG_RSP]) - kRedZone;
@@ -103,6 +117,20 @@ std::optional<bool> was_write(const ucontext_t& context) {
 
 bool interrupted_a_system_call(const ucontext_t& context) {
   return static_cast<long>(context.uc_mcontext.regs[0]) == -EINTR;
+}
+
+constexpr std::uint32_t kCall = 0xd4000001;  // svc 0
+
+bool is_about_to_restart_wait(const ucontext_t& context) {
+  const mcontext_t& state = context.uc_mcontext;
+  const auto word = [&](int index) { return static_cast<long>(state.regs[index]); };
+  return sys::restarts_only_on_request(word(8), word(0), word(1)) &&
+         *reinterpret_cast<const std::uint32_t*>(state.pc) == kCall;
+}
+
+void interrupt_wait(ucontext_t& context) {
+  context.uc_mcontext.pc += sizeof kCall;
+  context.uc_mcontext.regs[0] = static_cast<std::uint64_t>(-EINTR);
 }
 
 Address free_stack_top(const ucontext_t& context) { return context.uc_mcontext.sp; }

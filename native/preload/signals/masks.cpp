@@ -17,6 +17,8 @@ constexpr int kCrashSubstitute = SIGSTKFLT;  // see HandlerMask
 thread_local constinit KernelMask seems_blocked = 0;
 thread_local constinit KernelMask handles_crashes = 0;
 thread_local constinit std::optional<KernelMask> wait_mask;
+// The mask from before the wait, while put_back_wait_mask() keeps it from being restored.
+thread_local constinit std::optional<KernelMask> mask_after_wait;
 
 // One for each reserved signal. Its number is 0 if none is held.
 thread_local constinit std::array<siginfo_t, std::popcount(kReservedSignals)> held{};
@@ -24,6 +26,14 @@ thread_local constinit std::array<siginfo_t, std::popcount(kReservedSignals)> he
 KernelMask changed(KernelMask before, int how, KernelMask mask) {
   if (how == SIG_SETMASK) return mask;
   return how == SIG_BLOCK ? before | mask : before & ~mask;
+}
+
+// Gives nothing if the wait's mask is no longer in force, as when a trap has ended its call.
+std::optional<KernelMask> take_mask_after_wait(KernelMask current) {
+  const std::optional<KernelMask> after = std::exchange(mask_after_wait, std::nullopt);
+  const bool is_in_force =
+      wait_mask && ((*wait_mask ^ current) & ~(kReservedSignals | kUnblockable)) == 0;
+  return is_in_force ? after : std::nullopt;
 }
 
 }  // namespace
@@ -68,12 +78,26 @@ WaitMask::WaitMask(const sigset_t* mask) : MaskWithoutReserved(mask) {
   if (mask != nullptr) wait_mask = kernel_part(*mask);
 }
 
-WaitMask::~WaitMask() { wait_mask.reset(); }
+WaitMask::~WaitMask() {
+  if (mask_after_wait) {  // no handler has run after all
+    const KernelMask current = sys::block_signals(kAllButFaults);
+    sys::set_signal_mask(take_mask_after_wait(current).value_or(current));
+  }
+  wait_mask.reset();
+}
 
-KernelMask mask_at_arrival(const ucontext_t& context) {
+KernelMask mask_at_arrival(ucontext_t& context) {
   const KernelMask shown = kernel_part(context.uc_sigmask);
-  return interrupted_a_system_call(context) ? std::exchange(wait_mask, std::nullopt).value_or(shown)
-                                            : shown;
+  const std::optional<KernelMask> after_wait = take_mask_after_wait(shown);
+  if (after_wait) set_kernel_part(context.uc_sigmask, *after_wait);
+  if (!after_wait && !interrupted_a_system_call(context)) return shown;
+  return std::exchange(wait_mask, std::nullopt).value_or(shown);
+}
+
+void put_back_wait_mask(ucontext_t& context) {
+  if (!wait_mask || mask_after_wait || !interrupted_a_system_call(context)) return;
+  mask_after_wait = kernel_part(context.uc_sigmask);
+  set_kernel_part(context.uc_sigmask, *wait_mask & ~kReservedSignals);
 }
 
 KernelMask seemingly_blocked() { return seems_blocked; }

@@ -41,7 +41,10 @@ class WaitMask : public MaskWithoutReserved {
 };
 
 // The thread's mask when a signal came. Call it once for each signal.
-KernelMask mask_at_arrival(const ucontext_t& context);
+KernelMask mask_at_arrival(ucontext_t& context);
+// For a signal of ours. If it has come at the end of such a wait, the wait's mask stays in force
+// for the program's signal that is to follow.
+void put_back_wait_mask(ucontext_t& context);
 
 // The reserved signals that the program believes this thread to block.
 KernelMask seemingly_blocked();
