@@ -38,6 +38,7 @@ Status Device::open(const DeviceConfig& config) {
   settings.slots = std::min<std::size_t>(config.spill_bytes / page_size_, INT32_MAX);
   std::string_view(config.spill_path)
       .copy(settings.spill_path.data(), settings.spill_path.size() - 1);
+  settings.direct_io_is_buffered = config.direct_io_is_buffered;
   EBBTIDE_TRY(ledger_.create(settings));
 
   // One page of the lower tiers stays free: loading a page needs a place for the one it replaces.

@@ -15,6 +15,7 @@ struct DeviceConfig {
   std::size_t host_cache_bytes = 0;
   std::size_t spill_bytes = 0;
   const char* spill_path = "/dev/null";  // under 64 bytes; opens the spill file
+  bool direct_io_is_buffered = false;
   std::size_t growth_unit = 256 * kMiB;
   std::size_t persistent_growth_unit = 0;  // 0: the same
   int numa_node = -1;

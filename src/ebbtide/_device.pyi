@@ -21,6 +21,7 @@ class Core:
         host_cache: int,
         spill_bytes: int,
         spill_path: str,
+        direct_io_is_buffered: bool,
         growth_unit: int,
         persistent_growth_unit: int,
         numa_node: int,

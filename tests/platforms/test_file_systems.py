@@ -6,6 +6,8 @@ import pytest
 from guest import SPARE_DISK, ebbtide_run
 from jobs import SMALL_JOB, assert_intact, assert_like_stock
 
+from support import MIB
+
 pytestmark = [pytest.mark.platform, pytest.mark.timeout(3600)]
 
 SPILL = "/mnt/spill"
@@ -40,6 +42,17 @@ print("intact")
 """
 
 
+def checks_cache(holder):
+    """Code that asserts that the spill file of the process `holder` is not in the page cache."""
+    return f"""
+import glob, os, subprocess
+files = glob.glob("/proc/%d/fd/*" % {holder})
+(spill,) = (path for path in files if os.path.realpath(path).startswith("/mnt/"))
+cached = subprocess.check_output(["fincore", "--bytes", "--noheadings", "--output=RES", spill])
+assert int(cached) <= 16 << 20, cached
+"""
+
+
 @pytest.fixture
 def disk(guest, request):
     guest.run(f"wipefs -qa {SPARE_DISK}\n{SET_UPS[request.param]}").succeeded()
@@ -71,15 +84,24 @@ def test_a_case_gives_stocks_digest(guest, disk):
 
 @on("btrfs", "journalled ext4")
 def test_spilled_pages_stay_out_of_the_page_cache(guest, disk):
-    checks_cache = """
-import glob, os, subprocess
-files = glob.glob(f"/proc/{os.getppid()}/fd/*")
-(spill,) = (path for path in files if os.path.realpath(path).startswith("/mnt/"))
-cached = subprocess.check_output(["fincore", "--bytes", "--noheadings", "--output=RES", spill])
-assert int(cached) <= 16 << 20, cached
+    program = SMALL_JOB + checks_cache(holder="os.getppid()")
+    assert_intact(guest.run(ebbtide_run("--budget=128M", "-c", program, spill_dir=SPILL)), 128)
+
+
+@on("btrfs", "journalled ext4")
+def test_a_devices_spilled_pages_stay_out_of_the_page_cache(guest, disk):
+    program = f"""
+import ebbtide
+device = ebbtide.Device(budget="16M", spill_dir="{SPILL}")
+buffers = [device.allocate("8M") for _ in range(10)]
+for index, buffer in enumerate(buffers):
+    buffer.view("u1")[:] = index + 1
+for index, buffer in enumerate(buffers):
+    assert buffer.view("u1", writable=False)[:: 1 << 20].tolist() == [index + 1] * 8
+print(device.stats().spill_written_bytes)
 """
-    command = ebbtide_run("--budget=128M", "-c", SMALL_JOB + checks_cache, spill_dir=SPILL)
-    assert_intact(guest.run(command), 128)
+    outcome = guest.run(f"python3 -c {shlex.quote(program + checks_cache(holder='os.getpid()'))}")
+    assert int(outcome.succeeded().stdout) >= 64 * MIB
 
 
 @on("xfs", "btrfs")

@@ -53,11 +53,11 @@ nb::tuple traits(const Core& core) {
 }
 
 void open(const Core& core, std::size_t budget, std::size_t page_size, std::size_t host_cache,
-          std::size_t spill_bytes, const char* spill_path, std::size_t growth_unit,
-          std::size_t persistent_growth_unit, int numa_node, bool strict) {
-  core.require(
-      core.require_open()->device->open({budget, page_size, host_cache, spill_bytes, spill_path,
-                                         growth_unit, persistent_growth_unit, numa_node, strict}));
+          std::size_t spill_bytes, const char* spill_path, bool direct_io_is_buffered,
+          std::size_t growth_unit, std::size_t persistent_growth_unit, int numa_node, bool strict) {
+  core.require(core.require_open()->device->open({budget, page_size, host_cache, spill_bytes,
+                                                  spill_path, direct_io_is_buffered, growth_unit,
+                                                  persistent_growth_unit, numa_node, strict}));
 }
 
 void close(Core& core) {
@@ -263,7 +263,8 @@ void bind_core(nb::module_& module) {
       .def("connect", connect)
       .def("traits", traits)
       .def("open", open, nb::kw_only(), "budget"_a, "page_size"_a, "host_cache"_a, "spill_bytes"_a,
-           "spill_path"_a, "growth_unit"_a, "persistent_growth_unit"_a, "numa_node"_a, "strict"_a)
+           "spill_path"_a, "direct_io_is_buffered"_a, "growth_unit"_a, "persistent_growth_unit"_a,
+           "numa_node"_a, "strict"_a)
       .def("shut", close)
       .def("require_open", [](const Core& core) { core.require_open(); })
       .def("budget", [](const Core& core) { return core.require_open()->device->budget(); })

@@ -23,7 +23,6 @@
 #include "preload/signals/interruption.hpp"
 #include "preload/signals/masks.hpp"
 #include "preload/signals/stacks.hpp"
-#include "preload/signals/wakeups.hpp"
 #include "preload/support/guarded_copy.hpp"
 #include "preload/support/libc_code.hpp"
 
@@ -136,7 +135,6 @@ class Trap {
 
   bool serve_mappings_and_descriptors();
   void serve_by_shape();
-  long call_futex();
   void start_child(const CloneRequest& request);
   void serve_clone3();
   long set_mask() const;
@@ -212,7 +210,8 @@ void Trap::serve() {
     case SYS_sigaltstack: return set_signal_stack();
     case SYS_futex:
       if (!FutexCall(given).needs_pages()) return pass();
-      return finish_with([&] { return call_futex(); });
+      return finish_with(
+          [&] { return FutexCall(given).make([&](const Words& ready) { return call(ready); }); });
     case SYS_execve:
     case SYS_execveat:
       // The new program inherits the mask that this one believes it has.
@@ -272,16 +271,6 @@ void Trap::serve_by_shape() {
     const CallArguments arguments(shape, words());
     const long result = call(arguments.words());
     return arguments.copy_back() ? result : -EFAULT;
-  });
-}
-
-// A sleeper that is woken in vain may have to fetch its word again, and no wakeup reaches it then.
-long Trap::call_futex() {
-  const std::uint32_t missed_before = missed_signals();
-  return FutexCall(words()).make([&](const Words& ready) -> long {
-    const bool is_interrupted = missed_an_interruption(missed_before, mask()) &&
-                                sys::restarts_only_on_request(number(), ready[0], ready[1]);
-    return is_interrupted ? -EINTR : call(ready);
   });
 }
 

@@ -8,7 +8,6 @@
 #include "preload/signals/frames.hpp"
 #include "preload/signals/masks.hpp"
 #include "preload/signals/stacks.hpp"
-#include "preload/signals/wakeups.hpp"
 #include "preload/support/dispatch.hpp"
 
 namespace ebbtide::preload {
@@ -34,7 +33,6 @@ void run_handler(int signal, siginfo_t* info, ucontext_t* context, sighandler_t 
                  KernelMask mask) {
   SignalStack* stack = SignalStack::find(context->uc_stack);
   if (stack != nullptr) context->uc_stack = stack->program_stack.begin_handler();
-  const bool wakes_main_thread = has_missed_main_thread(*info);
   {
     const DeferralSuspended suspended;
     const CallsTrapped trapped;
@@ -43,7 +41,6 @@ void run_handler(int signal, siginfo_t* info, ucontext_t* context, sighandler_t 
     // The kernel passes all three, with SA_SIGINFO or without.
     reinterpret_cast<void (*)(int, siginfo_t*, void*)>(reinterpret_cast<void*>(handler))(
         signal, info, context);
-    if (wakes_main_thread) wake_main_thread(signal);
   }
   set_kernel_part(context->uc_sigmask, kernel_part(context->uc_sigmask) & ~kReservedSignals);
   if (stack != nullptr) restore_signal_stack(*context, *stack);

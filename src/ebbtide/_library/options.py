@@ -15,7 +15,7 @@ from ebbtide._library.pressure import available_bytes
 from ebbtide._system import geometry, numa_nodes
 from ebbtide._system.nesting import enclosing_budget
 from ebbtide._system.spill_dir import choose_spill_dir
-from ebbtide._system.spill_file import create_spill_file
+from ebbtide._system.spill_file import buffers_direct_io, create_spill_file
 
 _NAME = re.compile(r"(host|gmem)|(cuda|ascend)(?::([0-9]{1,6}))?")
 _MIN_PAGES = 32
@@ -65,6 +65,7 @@ def open_engine(
         raise ValueError("a growth unit must not be 0")
     cache = to_bytes(host_cache, "host_cache", whole=available_bytes())
     slots = _spill_slots(engine, spill_dir, spill_limit)
+    is_buffered = engine.spill_dir is not None and buffers_direct_io(engine.spill_dir)
     try:
         with create_spill_file(engine.spill_dir) if slots else open(os.devnull, "rb") as spill:
             engine.open(
@@ -73,6 +74,7 @@ def open_engine(
                 host_cache=cache,
                 spill_bytes=slots * page,
                 spill_path=f"/proc/self/fd/{spill.fileno()}",
+                direct_io_is_buffered=is_buffered,
                 growth_unit=units[0],
                 persistent_growth_unit=units[1],
                 numa_node=bound,
