@@ -33,31 +33,25 @@ int bare_thread_id() { return static_cast<int>(gate(SYS_gettid)); }
 
 bool thread_has_ended(int thread) { return call(SYS_tkill, thread, 0) == -ESRCH; }
 
-ProcessFields::ProcessFields() {
+MainThread describe_main_thread() {
+  constexpr int kFlagsField = 9, kBlockedField = 32;
+  constexpr std::uint64_t kExiting = 4;  // PF_EXITING, which is set before a join returns
   Descriptor file;
+  std::array<char, 768> text{};
   if (file.open("/proc/self/stat", O_RDONLY) == 0)
-    file.call(SYS_read, text_.data(), text_.size() - 1);
-}
-
-// The second field is the name, which may hold spaces and brackets. No later one has a bracket.
-std::string_view ProcessFields::word(int field) const {
-  const char* before = std::strrchr(text_.data(), ')');
-  for (int passed = 2; passed < field && before != nullptr; ++passed)
-    before = std::strchr(before + 1, ' ');
-  const char* after = before != nullptr ? std::strchr(before + 1, ' ') : nullptr;
-  return after != nullptr ? std::string_view(before + 1, after) : std::string_view();
-}
-
-std::optional<std::uint64_t> ProcessFields::number(int field) const {
-  const std::string_view digits = word(field);
-  std::uint64_t value = 0;
-  if (std::from_chars(digits.begin(), digits.end(), value).ec != std::errc()) return std::nullopt;
-  return value;
-}
-
-bool main_thread_has_ended() {
-  constexpr int kStateField = 3;
-  return ProcessFields().word(kStateField) == "Z";
+    file.call(SYS_read, text.data(), text.size() - 1);
+  // The second field is the name, which may hold spaces and brackets.
+  const char* name_end = std::strrchr(text.data(), ')');
+  if (name_end == nullptr) return {};
+  const auto number = [&](int field) {
+    const char* space = name_end;
+    for (; field > 2 && space != nullptr; --field) space = std::strchr(space + 1, ' ');
+    std::uint64_t value = 0;
+    if (space != nullptr) std::from_chars(space + 1, text.end(), value);
+    return value;
+  };
+  const bool is_zombie = std::string_view(name_end).starts_with(") Z");
+  return {is_zombie || (number(kFlagsField) & kExiting) != 0, number(kBlockedField)};
 }
 
 // The directory has a link for each thread, and two more.

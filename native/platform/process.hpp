@@ -3,9 +3,7 @@
 
 #include <sys/syscall.h>
 
-#include <array>
 #include <optional>
-#include <string_view>
 
 #include "platform/descriptor.hpp"
 
@@ -14,22 +12,15 @@ namespace ebbtide::sys {
 // Ends every thread at once, and runs no exit handler.
 [[noreturn]] void exit_process(int status);
 
-// A reading of /proc/self/stat. Its fields from the third on are numbered as in proc(5).
-class ProcessFields {
- public:
-  ProcessFields();
-  std::string_view word(int field) const;  // empty if it could not be read
-  std::optional<std::uint64_t> number(int field) const;
-
- private:
-  std::array<char, 512> text_{};
-};
-
 // Like thread_id(), but does not even read errno, which a thread made by clone() may lack.
 int bare_thread_id();
 bool thread_has_ended(int thread);
-// The process lives on after pthread_exit() in main, for as long as it has other threads.
-bool main_thread_has_ended();
+// Both are 0 where /proc does not tell.
+struct MainThread {
+  bool has_ended;  // the process lives on after pthread_exit() in main, while it has other threads
+  std::uint64_t blocked;  // the mask of the first 31 signals
+};
+MainThread describe_main_thread();
 // A main thread that has ended still counts.
 std::optional<std::int64_t> thread_count();
 

@@ -1,14 +1,9 @@
 #include "platform/signals.hpp"
 
-#include <fcntl.h>
-#include <linux/futex.h>
 #include <sys/syscall.h>
 
 #include <cstring>
 #include <ctime>
-
-#include "platform/files.hpp"
-#include "platform/process.hpp"
 
 namespace ebbtide {
 
@@ -54,70 +49,8 @@ void raise_signal(int signal, const siginfo_t& info) {
   call(SYS_rt_tgsigqueueinfo, process_id(), thread_id(), signal, &info);
 }
 
-void signal_main_thread(int signal, void* value) {
-  siginfo_t info{};
-  info.si_signo = signal;
-  info.si_code = SI_TIMER;
-  info.si_value.sival_ptr = value;
-  call(SYS_rt_tgsigqueueinfo, process_id(), process_id(), signal, &info);
-}
-
-KernelMask pending_signals() {
-  KernelMask pending = 0;
-  call(SYS_rt_sigpending, &pending, sizeof pending);
-  return pending;
-}
-
-std::optional<KernelMask> signals_blocked_by_main_thread() {
-  constexpr int kBlockedField = 32, kHandledField = 34;
-  const ProcessFields fields;
-  // gVisor gives 0 for both.
-  return fields.number(kHandledField).value_or(0) != 0 ? fields.number(kBlockedField)
-                                                       : std::nullopt;
-}
-
-bool restarts_only_on_request(long number, long first, long second) {
-  switch (number) {
-    case SYS_read:
-    case SYS_readv:
-    case SYS_preadv2:
-    case SYS_write:
-    case SYS_writev:
-    case SYS_pwritev2:
-    case SYS_sendfile: {
-      const std::optional<FileStatus> file = file_status(static_cast<int>(first));
-      return file && !S_ISREG(file->st_mode) && !S_ISBLK(file->st_mode);
-    }
-    case SYS_futex: {
-      const int command = static_cast<int>(second) & FUTEX_CMD_MASK;
-      return command == FUTEX_WAIT || command == FUTEX_WAIT_BITSET;
-    }
-    case SYS_fcntl:
-      return static_cast<int>(second) == F_SETLKW || static_cast<int>(second) == F_OFD_SETLKW;
-#ifdef SYS_open
-    case SYS_open:
-#endif
-    case SYS_openat:
-    case SYS_ioctl:
-    case SYS_flock:
-    case SYS_wait4:
-    case SYS_waitid:
-    case SYS_accept:
-    case SYS_accept4:
-    case SYS_connect:
-    case SYS_recvfrom:
-    case SYS_recvmsg:
-    case SYS_recvmmsg:
-    case SYS_sendto:
-    case SYS_sendmsg:
-    case SYS_sendmmsg:
-    case SYS_splice:
-    case SYS_tee:
-    case SYS_vmsplice:
-    case SYS_mq_timedreceive:
-    case SYS_mq_timedsend: return true;
-    default: return false;
-  }
+bool signal_main_thread(const siginfo_t& info) {
+  return call(SYS_rt_tgsigqueueinfo, process_id(), process_id(), info.si_signo, &info) == 0;
 }
 
 stack_t signal_stack() {

@@ -54,16 +54,8 @@ void set_signal_action(int signal, const KernelAction& action);
 // These send a signal to the calling thread. The second delivers `info` as it is.
 void raise_signal(int signal);
 void raise_signal(int signal, const siginfo_t& info);
-// It carries `value`, and comes as SI_TIMER, the only kind of pending signal that an exec drops.
-void signal_main_thread(int signal, void* value);
-
-// The blocked signals that wait for the calling thread or its process.
-KernelMask pending_signals();
-// Only the first 31 signals. Gives nothing where /proc does not tell, or no handler is set.
-std::optional<KernelMask> signals_blocked_by_main_thread();
-// Whether a call that a signal interrupts is restarted only if the handler has SA_RESTART. Others
-// always fail with EINTR, or never do. It takes the call's first two arguments.
-bool restarts_only_on_request(long number, long first, long second);
+// The code in `info` must be negative. False if the kernel refuses it.
+bool signal_main_thread(const siginfo_t& info);
 
 // The calling thread's alternate signal stack. Its size is 0 if there is none.
 stack_t signal_stack();

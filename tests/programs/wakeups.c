@@ -136,3 +136,49 @@ CASE(a_sleep_is_interrupted_while_another_thread_pages) {
 CASE(a_main_thread_that_blocks_the_signal_sleeps_on) {
   repeat_beside_paging(sleep_through_the_signal, SYS_ppoll, SA_RESTART);
 }
+
+static void check_delivery(int signal, siginfo_t* info, void* context) {
+  CHECK(info->si_code == SI_USER && info->si_pid == getpid());
+  ++handled;
+}
+
+static void* send_one(void* unused) { return (void*)(long)kill(getpid(), SIGUSR1); }
+
+// The main thread faults all the while, and so has the engine's mask in place of its own.
+static void signal_a_paging_main_thread(int how) {
+  sigaction(SIGUSR1, &(struct sigaction){.sa_sigaction = check_delivery, .sa_flags = SA_SIGINFO},
+            NULL);
+  volatile char* data = memset(block(96 * MIB), 1, 96 * MIB);
+  const pthread_t pager = spawn(page_for_ever, (void*)data);
+  sigset_t mask;
+  sigemptyset(&mask), sigaddset(&mask, SIGUSR1), sigprocmask(how, &mask, NULL);
+  alarm(120);
+  for (size_t round = 0, at = 0; round < 60; ++round) {
+    const pthread_t sender = spawn(send_one, NULL);
+    while (handled == round) data[at = (at + 517 * 4 * KIB) % (96 * MIB)];
+    CHECK(join(sender) == NULL && handled == round + 1);
+  }
+  is_over = true;
+  join(pager);
+}
+
+CASE(a_paging_main_thread_gets_each_signal_as_it_was_sent) {
+  signal_a_paging_main_thread(SIG_UNBLOCK);
+}
+CASE(a_paging_main_thread_that_blocks_a_signal_leaves_it_to_others) {
+  signal_a_paging_main_thread(SIG_BLOCK);
+}
+
+static void* outlive_main_thread(void* main_thread) {
+  join((pthread_t)main_thread);
+  alarm(120);
+  CHECK(send_one(NULL) == NULL);
+  while (handled == 0) sched_yield();
+  _exit(0);
+}
+
+CASE(a_signal_is_handled_after_the_main_thread_has_ended) {
+  start(count, 0);
+  spawn(outlive_main_thread, (void*)pthread_self());
+  pthread_exit(NULL);
+}

@@ -149,7 +149,9 @@ void BudgetMonitor::run() {
 // monitor exits in that thread's place.
 void BudgetMonitor::exit_if_program_has_ended() const {
   constexpr int kMainAndMonitor = 2;
-  if (!sys::main_thread_has_ended() || sys::thread_count() != kMainAndMonitor + io_threads_) return;
+  if (!sys::describe_main_thread().has_ended ||
+      sys::thread_count() != kMainAndMonitor + io_threads_)
+    return;
   sys::set_signal_mask(kAllButFaults);  // the exit handlers may touch paged memory
   std::exit(0);
 }

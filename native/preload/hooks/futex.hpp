@@ -20,6 +20,8 @@ class FutexCall {
  public:
   explicit FutexCall(const Words& words) : words_(words) {}
 
+  bool waits() const { return operation() == FUTEX_WAIT || operation() == FUTEX_WAIT_BITSET; }
+
   // A private futex is known by its address alone, so waking one needs no page.
   bool needs_pages() const {
     if (wakes()) return !is_private() && is_managed(word());
@@ -52,7 +54,6 @@ class FutexCall {
   const void* second_word() const { return bytes_at(words_[4]); }
   int operation() const { return static_cast<int>(words_[1]) & FUTEX_CMD_MASK; }
   bool is_private() const { return (words_[1] & FUTEX_PRIVATE_FLAG) != 0; }
-  bool waits() const { return operation() == FUTEX_WAIT || operation() == FUTEX_WAIT_BITSET; }
   bool wakes() const { return operation() == FUTEX_WAKE || operation() == FUTEX_WAKE_BITSET; }
 
   bool bring_word() const {

@@ -135,6 +135,7 @@ class Trap {
 
   bool serve_mappings_and_descriptors();
   void serve_by_shape();
+  long call_futex();
   void start_child(const CloneRequest& request);
   void serve_clone3();
   long set_mask() const;
@@ -210,8 +211,7 @@ void Trap::serve() {
     case SYS_sigaltstack: return set_signal_stack();
     case SYS_futex:
       if (!FutexCall(given).needs_pages()) return pass();
-      return finish_with(
-          [&] { return FutexCall(given).make([&](const Words& ready) { return call(ready); }); });
+      return finish_with([&] { return call_futex(); });
     case SYS_execve:
     case SYS_execveat:
       // The new program inherits the mask that this one believes it has.
@@ -272,6 +272,13 @@ void Trap::serve_by_shape() {
     const long result = call(arguments.words());
     return arguments.copy_back() ? result : -EFAULT;
   });
+}
+
+// A signal that comes while the word is fetched ends the wait too, since that can take long.
+long Trap::call_futex() {
+  const FutexCall futex(words());
+  const long result = futex.make([&](const Words& ready) { return call(ready); });
+  return result == kRestart && futex.waits() && interruption_.ends_waits() ? -EINTR : result;
 }
 
 long Trap::transfer(Words given) {

@@ -56,9 +56,9 @@ bool serve_in_zone(siginfo_t& info, std::optional<Access> access) {
 bool serve(siginfo_t& info, ucontext_t& context) {
   const sys::KeepErrno keep;
   if (is_managed(bytes_at(free_stack_top(context)))) anonymous::keep_stack(free_stack_top(context));
-  if (is_growth_timer(info) || is_wakeup(info)) {
-    end_wait_for_program(context);
-    if (is_growth_timer(info)) serve_growth_timer();
+  if (is_growth_timer(info)) {
+    give_way_to_programs_signal(context);
+    serve_growth_timer();
     return true;
   }
   if (is_report_of_paged_stack(info)) return true;

@@ -80,7 +80,7 @@ void finish_fork_in_parent() {
 void finish_fork_in_child() {
   record_process_id();
   restart_deferral_in_child();
-  forget_held_signals();
+  restart_masks_in_child();
   SignalStack::release_others();
   thread_cache.after_fork_in_child();
   if (has_joined()) {

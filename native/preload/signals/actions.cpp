@@ -10,6 +10,7 @@
 #include "preload/signals/interruption.hpp"
 #include "preload/signals/masks.hpp"
 #include "preload/signals/stacks.hpp"
+#include "preload/signals/wakeups.hpp"
 #include "preload/support/dispatch.hpp"
 #include "preload/support/hook.hpp"
 #include "preload/support/job.hpp"
@@ -49,7 +50,8 @@ sighandler_t as_plain(SignalHandler handler) {
 Delivery delivery_of(int signal, const KernelAction& action, ucontext_t& context) {
   KernelMask mask = (mask_at_arrival(context) | action.mask) & ~kReservedSignals;
   if ((action.flags & SA_NODEFER) == 0) mask |= mask_of(signal);
-  return {signal, action.handler, (action.flags & SA_ONSTACK) != 0, mask};
+  return {signal, action.handler, (action.flags & SA_ONSTACK) != 0,
+          (action.flags & SA_RESTART) != 0, mask};
 }
 
 // For when another handler chains to ours, so that there is no frame to defer or to move.
@@ -64,10 +66,14 @@ void on_signal(int signal, siginfo_t* info, void* raw_context) {
   if (!IS_CALLED_BY_KERNEL(raw_context)) return call_in_place(signal, info, raw_context);
   auto* context = static_cast<ucontext_t*>(raw_context);
   ensure_signal_stack(*context);
-  const Delivery delivery = delivery_of(signal, program_actions[signal].get(), *context);
-  if (!Interruption::take(delivery, *info, *context)) {
-    show_call_site(*info, *context);
-    if (!defer(delivery, *info, *context)) deliver(delivery, info, context);
+  const KernelAction action = program_actions[signal].get();
+  if (!forward_to_main_thread(*info, action)) {
+    finish_late_arrival(*info, action, *context);
+    const Delivery delivery = delivery_of(signal, action, *context);
+    if (!Interruption::take(delivery, *info, *context)) {
+      show_call_site(*info, *context);
+      if (!defer(delivery, *info, *context)) deliver(delivery, info, context);
+    }
   }
   if (pages_all_memory()) return_from_signal(context);
 }

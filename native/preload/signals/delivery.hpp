@@ -12,6 +12,7 @@ struct Delivery {
   int signal;
   sighandler_t handler;
   bool wants_signal_stack;
+  bool restarts_calls;
   KernelMask mask;  // while the handler runs
 };
 

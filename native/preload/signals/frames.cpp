@@ -36,10 +36,10 @@ bool interrupted_a_system_call(const ucontext_t& context) {
 constexpr greg_t kCallBytes = 2;
 
 // The instruction has left its own end in rcx, and the kernel has stepped back over it.
-bool is_about_to_restart_wait(const ucontext_t& context) {
+sys::Wait wait_to_restart(const ucontext_t& context) {
   const greg_t* registers = context.uc_mcontext.gregs;
-  return registers[REG_RCX] == registers[REG_RIP] + kCallBytes &&
-         sys::restarts_only_on_request(registers[REG_RAX], registers[REG_RDI], registers[REG_RSI]);
+  if (registers[REG_RCX] != registers[REG_RIP] + kCallBytes) return sys::Wait::kNone;
+  return sys::kind_of_wait(registers[REG_RAX], registers[REG_RDI], registers[REG_RSI]);
 }
 
 void interrupt_wait(ucontext_t& context) {
@@ -121,11 +121,11 @@ bool interrupted_a_system_call(const ucontext_t& context) {
 
 constexpr std::uint32_t kCall = 0xd4000001;  // svc 0
 
-bool is_about_to_restart_wait(const ucontext_t& context) {
+sys::Wait wait_to_restart(const ucontext_t& context) {
   const mcontext_t& state = context.uc_mcontext;
   const auto word = [&](int index) { return static_cast<long>(state.regs[index]); };
-  return sys::restarts_only_on_request(word(8), word(0), word(1)) &&
-         *reinterpret_cast<const std::uint32_t*>(state.pc) == kCall;
+  if (*reinterpret_cast<const std::uint32_t*>(state.pc) != kCall) return sys::Wait::kNone;
+  return sys::kind_of_wait(word(8), word(0), word(1));
 }
 
 void interrupt_wait(ucontext_t& context) {

@@ -9,6 +9,7 @@
 
 #include "base/units.hpp"
 #include "platform/signals.hpp"
+#include "platform/waits.hpp"
 
 namespace ebbtide::preload {
 
@@ -30,9 +31,9 @@ inline constexpr std::size_t kSmallestSignalStack = 5120;
 std::optional<bool> was_write(const ucontext_t& context);
 // Whether the signal seems to have ended a system call with EINTR.
 bool interrupted_a_system_call(const ucontext_t& context);
-// Whether the thread is about to repeat a call that a handler without SA_RESTART would have ended.
-// On AArch64, one that is about to make it for the first time looks the same.
-bool is_about_to_restart_wait(const ucontext_t& context);
+// The call that the thread is about to repeat, since a signal has interrupted it. On AArch64, a
+// call that it is about to make for the first time looks the same.
+sys::Wait wait_to_restart(const ucontext_t& context);
 // Has that call fail with EINTR instead.
 void interrupt_wait(ucontext_t& context);
 // Where the kernel would start a frame on the interrupted stack, below its red zone.

@@ -19,6 +19,8 @@ class Interruption {
   // Makes a call with this mask. Returns the kernel's result or kRestart. Once a signal has come,
   // it makes no more calls.
   long call(long number, const Words& words, KernelMask mask);
+  // Whether that signal would have ended a wait, had it come a little later.
+  bool ends_waits() const { return delivery_ && !delivery_->restarts_calls; }
   // The last step of a trap, whose frame this is. It may not return.
   void deliver_if_any(siginfo_t* info, ucontext_t* context) const;
 

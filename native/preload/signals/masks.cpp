@@ -1,6 +1,7 @@
 #include "preload/signals/masks.hpp"
 
 #include <array>
+#include <atomic>
 #include <bit>
 #include <utility>
 
@@ -20,12 +21,20 @@ thread_local constinit std::optional<KernelMask> wait_mask;
 // The mask from before the wait, while put_back_wait_mask() keeps it from being restored.
 thread_local constinit std::optional<KernelMask> mask_after_wait;
 
+thread_local constinit std::atomic<KernelMask> last_set{0};
+constinit std::atomic<const std::atomic<KernelMask>*> last_set_by_main_thread{nullptr};
+
 // One for each reserved signal. Its number is 0 if none is held.
 thread_local constinit std::array<siginfo_t, std::popcount(kReservedSignals)> held{};
 
 KernelMask changed(KernelMask before, int how, KernelMask mask) {
   if (how == SIG_SETMASK) return mask;
   return how == SIG_BLOCK ? before | mask : before & ~mask;
+}
+
+// The engine's changes are left out, and those of a vfork child, which shares these variables.
+void record_change(KernelMask before, int how, KernelMask mask) {
+  if ((before & kFaultSignals) == 0 && !is_vfork_child()) last_set = changed(before, how, mask);
 }
 
 // Gives nothing if the wait's mask is no longer in force, as when a trap has ended its call.
@@ -40,11 +49,15 @@ std::optional<KernelMask> take_mask_after_wait(KernelMask current) {
 
 int change_mask(MaskSetter next, int how, const sigset_t* mask, sigset_t* old) {
   const KernelMask seemed_blocked = seems_blocked;
-  const KernelMask named = mask != nullptr ? kernel_part(*mask) & kReservedSignals : 0;
+  const KernelMask given = mask != nullptr ? kernel_part(*mask) : 0;
+  const KernelMask named = given & kReservedSignals;
   sigset_t previous{};
   const int result = untrapped(next)(how, MaskWithoutReserved(mask).get(), &previous);
   if (result != 0) return result;
-  if (mask != nullptr) seems_blocked = changed(seemed_blocked, how, named);
+  if (mask != nullptr) {
+    seems_blocked = changed(seemed_blocked, how, named);
+    record_change(kernel_part(previous), how, given);
+  }
   if (how == SIG_UNBLOCK) handles_crashes &= ~named;
   if (has_job()) set_kernel_part(previous, kernel_part(previous) | seemed_blocked);
   if (old != nullptr) *old = previous;
@@ -63,6 +76,7 @@ bool change_mask_in(ucontext_t& context, int how, KernelMask mask) {
   const KernelMask engines = before & kFaultSignals;
   set_kernel_part(context.uc_sigmask, (changed(before, how, mask) & ~kReservedSignals) | engines);
   if (engines != 0) return true;
+  record_change(before, how, mask);
   seems_blocked = changed(seems_blocked, how, mask & kReservedSignals);
   if (how == SIG_UNBLOCK) handles_crashes &= ~mask;
   return true;
@@ -100,11 +114,18 @@ void put_back_wait_mask(ucontext_t& context) {
   set_kernel_part(context.uc_sigmask, *wait_mask & ~kReservedSignals);
 }
 
+KernelMask blocked_by_main_thread() {
+  const std::atomic<KernelMask>* mask = last_set_by_main_thread;
+  return mask != nullptr ? mask->load() : ~KernelMask{0};
+}
+
 KernelMask seemingly_blocked() { return seems_blocked; }
 
 void unblock_inherited_signals(KernelMask creators) {
   // A signal may be pending already, and comes as soon as it is unblocked.
-  seems_blocked = (sys::block_signals(0) | creators) & kReservedSignals;
+  last_set = sys::block_signals(0);
+  seems_blocked = (last_set | creators) & kReservedSignals;
+  if (sys::thread_id() == sys::process_id()) last_set_by_main_thread = &last_set;
   sys::unblock_signals(kReservedSignals);
 }
 
@@ -125,11 +146,15 @@ std::optional<siginfo_t> take_unblocked_signal() {
   return std::nullopt;
 }
 
-void forget_held_signals() { held = {}; }
+void restart_masks_in_child() {
+  held = {};
+  last_set_by_main_thread = &last_set;
+}
 
 HandlerMask::HandlerMask(int signal, KernelMask mask)
     : handled_crashes_(handles_crashes),
       seemed_blocked_(seems_blocked),
+      last_set_(last_set),
       wait_mask_(std::exchange(wait_mask, std::nullopt)) {
   if (is_reserved(signal)) {
     if ((mask & mask_of(kCrashSubstitute)) == 0) handles_crashes = 0;
@@ -142,6 +167,7 @@ HandlerMask::HandlerMask(int signal, KernelMask mask)
 HandlerMask::~HandlerMask() {
   handles_crashes = handled_crashes_;
   seems_blocked = seemed_blocked_;
+  last_set = last_set_;
   wait_mask = wait_mask_;
 }
 

@@ -46,6 +46,10 @@ KernelMask mask_at_arrival(ucontext_t& context);
 // for the program's signal that is to follow.
 void put_back_wait_mask(ucontext_t& context);
 
+// The mask that the program has last set for the main thread, which must not have ended. Jumps and
+// handlers may have changed it since.
+KernelMask blocked_by_main_thread();
+
 // The reserved signals that the program believes this thread to block.
 KernelMask seemingly_blocked();
 // For a new program or thread, which may start with them blocked, or with its creator's belief.
@@ -55,8 +59,8 @@ void unblock_inherited_signals(KernelMask creators = 0);
 bool hold_if_blocked(const siginfo_t& info, const ucontext_t& context);
 // Gives up one such signal that the thread no longer seems to block.
 std::optional<siginfo_t> take_unblocked_signal();
-// For the child of a fork, which inherits no pending signal.
-void forget_held_signals();
+// For the child of a fork, which inherits no pending signal, and whose only thread is its main one.
+void restart_masks_in_child();
 
 // Sets the mask for one of the program's handlers.
 //
@@ -76,6 +80,7 @@ class HandlerMask {
  private:
   KernelMask handled_crashes_;
   KernelMask seemed_blocked_;
+  KernelMask last_set_;
   std::optional<KernelMask> wait_mask_;
 };
 

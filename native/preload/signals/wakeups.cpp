@@ -1,11 +1,9 @@
 #include "preload/signals/wakeups.hpp"
 
-#include <atomic>
-#include <bit>
-#include <optional>
 #include <utility>
 
 #include "platform/process.hpp"
+#include "platform/waits.hpp"
 #include "preload/signals/frames.hpp"
 #include "preload/signals/masks.hpp"
 
@@ -13,71 +11,50 @@ namespace ebbtide::preload {
 namespace {
 
 // The kernel sends others, such as SIGPIPE and SIGPROF, to a thread in a way that looks the same.
-constexpr KernelMask kSentToProcess =
-    mask_of(SIGHUP) | mask_of(SIGINT) | mask_of(SIGQUIT) | mask_of(SIGTERM) | mask_of(SIGUSR1) |
-    mask_of(SIGUSR2) | mask_of(SIGALRM) | mask_of(SIGCONT) | mask_of(SIGTSTP) | mask_of(SIGWINCH);
+constexpr KernelMask kSentToProcess = mask_of(SIGHUP) | mask_of(SIGINT) | mask_of(SIGQUIT) |
+                                      mask_of(SIGTERM) | mask_of(SIGUSR1) | mask_of(SIGUSR2) |
+                                      mask_of(SIGALRM) | mask_of(SIGWINCH);
 
-// Its address tells a wakeup from the program's signals.
-constinit char marker = 0;
-// The signal is not sent with the wakeup, which the kernel drops if a timer's signal is pending.
-constinit std::atomic<int> latest_missed{0};
-constinit std::atomic<std::uint32_t> missed_count{0};
-thread_local constinit std::uint32_t missed_at_last_tick = 0;
+// A thread may send another only a negative code. These stand for SI_USER and SI_KERNEL.
+constexpr int kForwardedFromUser = -0xebb1, kForwardedFromKernel = -0xebb2;
 
-bool is_main_thread() { return sys::thread_id() == sys::process_id(); }
+thread_local constinit bool timer_found_restart = false;
 
-bool asks_for_restart(int signal) {
-  const std::optional<KernelAction> action = sys::signal_action(signal);
-  return !action || (action->flags & SA_RESTART) != 0;
-}
-
-bool has_handler(int signal) {
-  const std::optional<KernelAction> action = sys::signal_action(signal);
-  return action && action->handler != SIG_DFL && action->handler != SIG_IGN;
+// A signal that is sent to a thread stays with it, so it must be sure to be delivered there.
+bool main_thread_accepts(int signal) {
+  const sys::MainThread thread = sys::describe_main_thread();
+  if (thread.has_ended || (blocked_by_main_thread() & mask_of(signal)) != 0) return false;
+  // The kernel's mask also shows what jumps and handlers block, unless ours hides the program's.
+  const bool is_hidden = (~thread.blocked & kAllButFaults & (mask_of(kCancelSignal) - 1)) == 0;
+  return is_hidden || (thread.blocked & mask_of(signal)) == 0;
 }
 
 }  // namespace
 
-bool has_missed_main_thread(const siginfo_t& info) {
-  return (info.si_code == SI_USER || info.si_code == SI_KERNEL) &&
-         (mask_of(info.si_signo) & kSentToProcess) != 0 && !is_main_thread();
-}
-
-// It is kept out of line, since its caller may be on a small stack of the program's.
-__attribute__((noinline)) void wake_main_thread(int signal) {
-  const sys::KeepErrno keep;
-  latest_missed = signal;
-  ++missed_count;
-  const std::optional<KernelMask> blocked = sys::signals_blocked_by_main_thread();
-  // The engine's mask hides the program's. Then only a program that expects EINTR is woken.
-  const bool is_known = blocked && (*blocked & kFaultSignals) == 0;
-  if (is_known ? (*blocked & mask_of(signal)) != 0 : asks_for_restart(signal)) return;
-  sys::signal_main_thread(SIGSEGV, &marker);
-}
-
-bool is_wakeup(const siginfo_t& info) {
-  return info.si_code == SI_TIMER && info.si_value.sival_ptr == &marker;
-}
-
-std::uint32_t missed_signals() { return missed_count; }
-
-bool missed_an_interruption(std::uint32_t count, KernelMask mask) {
-  if (count == missed_count || !is_main_thread()) return false;
-  const int signal = latest_missed;
-  return (mask & mask_of(signal)) == 0 && !asks_for_restart(signal);
-}
-
-void end_wait_for_program(ucontext_t& context) {
-  const std::uint32_t count = std::exchange(missed_at_last_tick, missed_count);
+void give_way_to_programs_signal(ucontext_t& context) {
   put_back_wait_mask(context);
-  if (!is_about_to_restart_wait(context)) return;
-  const KernelMask mask = kernel_part(context.uc_sigmask) | kReservedSignals;
-  const KernelMask pending = sys::pending_signals() & ~mask;
-  const int next = std::countr_zero(pending) + 1;  // the kernel delivers the lowest first
-  if ((pending != 0 && has_handler(next) && !asks_for_restart(next)) ||
-      missed_an_interruption(count, mask)) {
-    interrupt_wait(context);
-  }
+  timer_found_restart = wait_to_restart(context) != sys::Wait::kNone;
+}
+
+bool forward_to_main_thread(const siginfo_t& info, const KernelAction& action) {
+  if (info.si_code != SI_USER && info.si_code != SI_KERNEL) return false;
+  // With SA_RESETHAND, this delivery has used up the handler.
+  if ((mask_of(info.si_signo) & kSentToProcess) == 0 || (action.flags & SA_RESETHAND) != 0)
+    return false;
+  const sys::KeepErrno keep;
+  if (sys::thread_id() == sys::process_id() || !main_thread_accepts(info.si_signo)) return false;
+  siginfo_t forwarded = info;
+  forwarded.si_code = info.si_code == SI_USER ? kForwardedFromUser : kForwardedFromKernel;
+  return sys::signal_main_thread(forwarded);
+}
+
+void finish_late_arrival(siginfo_t& info, const KernelAction& action, ucontext_t& context) {
+  const bool is_forwarded =
+      info.si_code == kForwardedFromUser || info.si_code == kForwardedFromKernel;
+  if (is_forwarded) info.si_code = info.si_code == kForwardedFromUser ? SI_USER : SI_KERNEL;
+  if (!std::exchange(timer_found_restart, false) && !is_forwarded) return;
+  const sys::KeepErrno keep;
+  if (sys::is_ended_by(wait_to_restart(context), action.flags)) interrupt_wait(context);
 }
 
 }  // namespace ebbtide::preload

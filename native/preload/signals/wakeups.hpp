@@ -12,27 +12,17 @@
 #include <ucontext.h>
 
 #include <csignal>
-#include <cstdint>
 
 #include "platform/signals.hpp"
 
 namespace ebbtide::preload {
 
-// Whether the signal was sent to the whole process, and has come to a thread other than the main
-// one.
-bool has_missed_main_thread(const siginfo_t& info);
-// Call it after that signal's handler, since Python's main thread waits on unless that has run.
-void wake_main_thread(int signal);
-// For the SIGSEGV handler, since that signal is how the main thread is woken.
-bool is_wakeup(const siginfo_t& info);
+// For the handler of our timer. The program's signal, if there is one, follows as that returns.
+void give_way_to_programs_signal(ucontext_t& context);
 
-// Counts those signals, for code that no wakeup can reach, as between a trap's attempts at a call.
-std::uint32_t missed_signals();
-// Whether one has come since that count which would end a wait of this thread's, under this mask.
-bool missed_an_interruption(std::uint32_t count, KernelMask mask);
-
-// For the handler of a wakeup or a timer. It ends the interrupted call as the program's signal
-// asks.
-void end_wait_for_program(ucontext_t& context);
+// The first steps for a signal that the program handles. If this returns true, it is all.
+bool forward_to_main_thread(const siginfo_t& info, const KernelAction& action);
+// Makes a forwarded signal look as it was sent, and ends a wait that was restarted too soon.
+void finish_late_arrival(siginfo_t& info, const KernelAction& action, ucontext_t& context);
 
 }  // namespace ebbtide::preload
