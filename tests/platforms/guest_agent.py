@@ -16,7 +16,8 @@ with open(port, closefd=False) as requests, open(port, "w") as answers:
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             command = ["timeout", "--kill-after=10", str(seconds), "bash", "-ec", script]
             done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
-            answer = [done.returncode]
+            # Whether bash outlives its last command varies, so a signal is given as bash would.
+            answer = [done.returncode if done.returncode >= 0 else 128 - done.returncode]
             for stream in (stdout, stderr):
                 stream.seek(0)
                 answer.append(stream.read().decode(errors="replace"))

@@ -3,13 +3,14 @@
 It is in the virtual machine, since only cgroup v2 lets such a user limit a container's memory.
 """
 
+import re
 import shlex
 
 import pytest
 from guest import STATS
 from jobs import SMALL_JOB, assert_intact, findings_of
 
-from support import MIB
+from support import MIB, ROOT
 from support.parity import assert_paged
 
 pytestmark = [pytest.mark.platform, pytest.mark.timeout(7200)]
@@ -17,7 +18,7 @@ pytestmark = [pytest.mark.platform, pytest.mark.timeout(7200)]
 # The overlay's upper layer goes into the runroot, which is a tmpfs by default.
 STORAGE = "--root /scratch/podman/root --runroot /scratch/podman/run"
 PODMAN = f"podman --runtime crun --events-backend none {STORAGE}"
-# Importing an image takes minutes under emulation, so an overlay goes straight on a directory.
+# Building an image takes minutes under emulation, so most tests put an overlay on a directory.
 ROOT_FILE_SYSTEM = ("--rootfs", "/payload/base:O")
 INSTALLED = ("-ePYTHONPATH=/payload/site", "-ePATH=/payload/site/bin:/bin")
 
@@ -35,18 +36,33 @@ def podman_run(guest):
     start = "modprobe overlay; systemctl start user@1000; mkdir -pm 777 /scratch/spill"
     guest.run(start).succeeded()
 
-    def podman_run(mib, *command, options=INSTALLED, then=""):
+    def podman_run(mib, *command, options=INSTALLED, image=ROOT_FILE_SYSTEM, then=""):
         flags = ["--rm", "--network=none", f"--memory={mib}m", f"--memory-swap={mib}m"]
         flags += ["-v/scratch/spill:/spill", "-v/scratch:/scratch", "-v/payload:/payload:ro"]
         flags += [f"-eEBBTIDE_STATS={STATS}", "-e_EBBTIDE_CHECKS=on"]
         flags += ["--user=nobody", "--shm-size=64k", *options]
-        script = f"{PODMAN} run {shlex.join([*flags, *ROOT_FILE_SYSTEM, *command])} {then}"
+        script = f"{PODMAN} run {shlex.join([*flags, *image, *command])} {then}"
         return guest.run(as_user(script), seconds=3000)
 
     return podman_run
 
 
-def test_a_job_spills_to_a_volume_with_no_privilege_and_no_userfaultfd(podman_run):
+def build_image(guest, name, job):
+    """Its Dockerfile ends with the manual's recipe, and `job` is its train.py."""
+    manual = (ROOT / "docs/containers.md").read_text()
+    (recipe,) = re.findall(r"```dockerfile\n(.*?)```", manual, re.DOTALL)
+    dockerfile = f"FROM scratch\nCOPY --from=base / /\nWORKDIR /app\nCOPY train.py .\n{recipe}"
+    flags = f"--layers=false --network=none --build-context base=/payload/base --tag {name}"
+    script = f"""
+        cd $(mktemp -d)
+        echo {shlex.quote(dockerfile)} > Dockerfile
+        echo {shlex.quote(job)} > train.py
+        {PODMAN} build {flags} .
+    """
+    guest.run(as_user(script), seconds=3000).succeeded()
+
+
+def test_the_manuals_dockerfile_spills_with_no_privilege_and_no_userfaultfd(guest, podman_run):
     surroundings = """
 import ctypes, os
 assert os.getppid() == 1 and os.getuid() != 0
@@ -54,8 +70,10 @@ status = open("/proc/self/status").read().split()
 assert [int(status[status.index(name) + 1], 16) for name in ("CapEff:", "Seccomp:")] == [0, 2]
 assert ctypes.CDLL(None).syscall(323, 1) == -1  # userfaultfd, in user mode only
 """
-    command = ["ebbtide", "run", "--spill-dir=/spill", "-c", surroundings + SMALL_JOB]
-    assert_intact(podman_run(128, *command), 128)
+    build_image(guest, "my-image", surroundings + SMALL_JOB)
+    outcome = podman_run(128, image=["my-image"])
+    assert_intact(outcome, 128)
+    assert outcome.stats["spill_dir"] == "/spill"
 
 
 def test_doctor_passes_with_userfaultfd_refused(podman_run):
