@@ -143,6 +143,8 @@ def test_forking_while_other_threads_page_and_make_system_calls():
                 sweeps.append(None)
 
         def copy():
+            # A child's end can cut a read of a device short, as docs/safety.md says.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
             with open("/dev/zero", "rb", buffering=0) as zeros:
                 while not done.is_set():
                     assert zeros.readinto(np.ones(1 << 20)) == 8 << 20
