@@ -14,6 +14,8 @@ struct Capabilities {
   std::int64_t fill_rate = 1;
   // Whether a timer on processor time waits for the end of a system call, and so interrupts none.
   bool timers_never_interrupt_calls = false;
+  // Whether a write after a fork copies 2 MiB, as in gVisor, rather than one base page.
+  bool forks_copy_huge_pages = false;
 
   sys::Nanoseconds time_to_fill(std::int64_t bytes) const { return bytes / fill_rate * 1000; }
 };

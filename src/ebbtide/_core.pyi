@@ -58,7 +58,9 @@ class Compression(enum.Enum):
     ALWAYS = 2
 
 class Capabilities:
-    def __init__(self, fill_rate: int, timers_never_interrupt_calls: bool) -> None: ...
+    def __init__(
+        self, fill_rate: int, timers_never_interrupt_calls: bool, forks_copy_huge_pages: bool
+    ) -> None: ...
 
 class JobSettings:
     """The fields are described in native/ledger/layout.hpp."""

@@ -31,7 +31,8 @@ void bind_settings(nb::module_& module) {
       .value("IF_FASTER", Compression::kIfFaster)
       .value("ALWAYS", Compression::kAlways);
   nb::class_<Capabilities>(module, "Capabilities")
-      .def(nb::init<std::int64_t, bool>(), "fill_rate"_a, "timers_never_interrupt_calls"_a);
+      .def(nb::init<std::int64_t, bool, bool>(), "fill_rate"_a, "timers_never_interrupt_calls"_a,
+           "forks_copy_huge_pages"_a);
   nb::class_<JobSettings> settings(module, "JobSettings");
   settings.def(nb::init<>())
       .def_rw("max_budget", &JobSettings::max_budget)

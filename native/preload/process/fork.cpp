@@ -45,6 +45,17 @@ KernelMask unlock_all() {
   return mask;
 }
 
+// A Python child soon copies part of its parent's objects, just by counting references. In huge
+// pages, even a small Python's scattered writes come to about 30 MiB on each side.
+std::int64_t bytes_soon_copied() {
+  if (engine().settings().capabilities.forks_copy_huge_pages) {
+    return std::min<std::int64_t>(engine().ledger.budget() / 4, 64 * kMiB);
+  }
+  const Row& row = engine().residency.row();
+  const std::int64_t unpageable = std::max(row.unpageable_bytes.load(), row.forked_bytes.load());
+  return std::min<std::int64_t>(unpageable / 8, 32 * kMiB);
+}
+
 }  // namespace
 
 void prepare_fork() {
@@ -64,10 +75,7 @@ void prepare_fork() {
   sys::block_signals(kFaultSignals);
   require_registered();
   heap().before_fork();
-  // A Python child soon copies part of its parent's objects, just by counting references.
-  const Row& row = engine().residency.row();
-  const std::int64_t unpageable = std::max(row.unpageable_bytes.load(), row.forked_bytes.load());
-  prepared = engine().residency.before_fork(std::min<std::int64_t>(unpageable / 8, 32 * kMiB));
+  prepared = engine().residency.before_fork(bytes_soon_copied());
 }
 
 void finish_fork_in_parent() {

@@ -28,7 +28,9 @@ def is_switched_off(capability: str) -> bool:
 
 def probe_capabilities() -> _core.Capabilities:
     """Call it on the main thread, as `has_growth_timers`."""
-    return _core.Capabilities(_measure_fill_rate(), has_growth_timers())
+    # No counter there could show what a fork copies, so their absence stands for gVisor's way.
+    forks_copy_huge_pages = not has_process_counters()
+    return _core.Capabilities(_measure_fill_rate(), has_growth_timers(), forks_copy_huge_pages)
 
 
 def has_growth_timers() -> bool:
